@@ -1,0 +1,64 @@
+"""Pilotage: functions, commands, MPI programs and GPU work on a few batch jobs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from pilotage.errors import (
+    ConfigError,
+    PilotageError,
+    PilotFailedError,
+    PilotLostError,
+    SubmitError,
+    TaskCrashedError,
+    TaskKilledError,
+    TaskTimeoutError,
+    UnmatchedError,
+)
+
+if TYPE_CHECKING:
+    from pilotage.commands import run
+    from pilotage.config.rules import needs
+    from pilotage.executor import Executor
+    from pilotage.pilot import Pilot
+    from pilotage.session import Session
+    from pilotage.task_context import context
+
+__all__ = [
+    "ConfigError",
+    "Executor",
+    "Pilot",
+    "PilotFailedError",
+    "PilotLostError",
+    "PilotageError",
+    "Session",
+    "SubmitError",
+    "TaskCrashedError",
+    "TaskKilledError",
+    "TaskTimeoutError",
+    "UnmatchedError",
+    "context",
+    "needs",
+    "run",
+]
+
+# Loaded on first use: every runner imports this package, and needs almost none of it.
+_HOMES = {
+    "Executor": "executor",
+    "Pilot": "pilot",
+    "Session": "session",
+    "context": "task_context",
+    "needs": "config.rules",
+    "run": "commands",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'pilotage' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"pilotage.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

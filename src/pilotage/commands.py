@@ -1,0 +1,109 @@
+"""``pilotage.run``: a command in the current task's slot."""
+
+import contextlib
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable, Mapping
+from typing import IO
+
+from pilotage.errors import ConfigError, PilotageError
+
+StrPath = str | os.PathLike[str]
+
+#: Output travels in the task's result, so more than this belongs in a file.
+MAX_CAPTURED_BYTES = 256 * 2**20
+
+_VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
+
+
+def run(
+    argv: Iterable[StrPath],
+    *,
+    cwd: StrPath | None = None,
+    input: str | bytes | None = None,
+    stdout: StrPath | None = None,
+    stderr: StrPath | None = None,
+    check: bool = True,
+    expand: bool = False,
+) -> subprocess.CompletedProcess[str]:
+    """Run a command, without a shell, and return its exit code and its output as text.
+
+    ``stdout`` and ``stderr`` name files to write instead, relative to ``cwd``. With ``expand``,
+    ``$NAME`` and ``${NAME}`` in the arguments come from the task's environment and ``$$`` is a
+    dollar. With ``check``, a non-zero exit raises ``subprocess.CalledProcessError``.
+    """
+    words = check_argv(argv)
+    if expand:
+        words = [_expand(word, os.environ) for word in words]
+    with contextlib.ExitStack() as files:
+        out = files.enter_context(_open_output(stdout, cwd))
+        shared = stdout is not None and stderr is not None and _same_path(stdout, stderr)
+        err = out if shared else files.enter_context(_open_output(stderr, cwd))
+        code = subprocess.run(
+            words,
+            cwd=cwd,
+            input=input.encode() if isinstance(input, str) else input,
+            stdin=subprocess.DEVNULL if input is None else None,
+            stdout=out,
+            stderr=err,
+        ).returncode
+        done: subprocess.CompletedProcess[str] = subprocess.CompletedProcess(
+            words,
+            code,
+            _captured(out, "stdout") if stdout is None else None,
+            _captured(err, "stderr") if stderr is None else None,
+        )
+    if check and code:
+        error = subprocess.CalledProcessError(code, words, done.stdout, done.stderr)
+        if done.stderr:
+            error.add_note(f"The end of its stderr:\n{done.stderr[-2000:].rstrip()}")
+        raise error
+    return done
+
+
+def check_argv(argv: Iterable[StrPath]) -> list[str]:
+    """The command's words as text, or a ``ConfigError`` that says what is wrong with them."""
+    if isinstance(argv, str | bytes | os.PathLike) or not isinstance(argv, Iterable):
+        raise ConfigError(
+            f"argv must be a list of words, not {argv!r}. There is no shell: split the command "
+            "with shlex.split, or pass ['sh', '-c', text]."
+        )
+    words = list(argv)
+    if not words:
+        raise ConfigError("argv is empty. Its first word is the program to run.")
+    for word in words:
+        if not isinstance(word, str | bytes | os.PathLike) or "\0" in os.fsdecode(word):
+            raise ConfigError(
+                f"argv holds {word!r}. Each word must be text or a path, without NUL."
+            )
+    return [os.fsdecode(word) for word in words]
+
+
+def _expand(word: str, environment: Mapping[str, str]) -> str:
+    # An unset variable is empty, as in a shell.
+    return _VARIABLE.sub(lambda m: m[1] or environment.get(m[2] or m[3], ""), word)
+
+
+def _same_path(first: StrPath, second: StrPath) -> bool:
+    return os.path.normpath(first) == os.path.normpath(second)
+
+
+def _open_output(path: StrPath | None, cwd: StrPath | None) -> IO[bytes]:
+    # Captured output goes to a file, not a pipe, which a background child could hold open for ever.
+    if path is not None:
+        return open(os.path.join(cwd or "", path), "wb")
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("pilotage-output"), "w+b", buffering=0)
+    return tempfile.TemporaryFile()
+
+
+def _captured(file: IO[bytes], name: str) -> str:
+    size = os.fstat(file.fileno()).st_size
+    if size > MAX_CAPTURED_BYTES:
+        raise PilotageError(
+            f"The command wrote {size:,} bytes to {name}, and at most {MAX_CAPTURED_BYTES:,} are "
+            f"returned as text. Pass {name}=PATH to write them to a file."
+        )
+    return os.pread(file.fileno(), size, 0).decode(errors="replace") if size else ""

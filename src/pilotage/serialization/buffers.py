@@ -1,0 +1,67 @@
+"""Large buffers: kept out of pickles, copied once, and shared between equal copies."""
+
+import contextlib
+import mmap
+import pickle
+import weakref
+from typing import Any
+
+#: Smaller buffers are cheaper to copy into the pickle than to carry beside it.
+LARGE = 64 * 1024
+_HUGE_PAGE = 2 * 2**20
+
+Buffer = bytes | bytearray | memoryview | mmap.mmap
+
+
+class _Block(bytearray):
+    """A bytearray that can be referred to weakly."""
+
+
+_snapshots: weakref.WeakValueDictionary[tuple[int, bytes], _Block | mmap.mmap] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def allocate(size: int) -> _Block | mmap.mmap:
+    """Writable memory. Page faults dominate a large copy, so large blocks ask for huge pages."""
+    if size < _HUGE_PAGE:
+        return _Block(size)
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def copy(buffer: Buffer) -> _Block | mmap.mmap:
+    block = allocate(len(buffer))
+    block[:] = buffer
+    return block
+
+
+def snapshot(view: memoryview) -> Buffer:
+    """A copy that later writes cannot reach. A thousand tasks given one array share one copy."""
+    key = len(view), bytes(view[:: max(1, len(view) // 251)])
+    block = _snapshots.get(key)
+    if block is None or not _equal(block, view):
+        block = _snapshots[key] = copy(view)
+    return block
+
+
+def _equal(block: Buffer, view: memoryview) -> bool:
+    # Views compare item by item; bytes.startswith compares with memcmp.
+    step = 2**18
+    return all(
+        bytes(block[start : start + step]).startswith(view[start : start + step])
+        for start in range(0, len(view), step)
+    )
+
+
+def to_frames(message: object) -> list[Any]:
+    """Pickle one of our own messages, with its large buffers beside the pickle, uncopied."""
+    frames: list[Any] = [b""]
+    frames[0] = pickle.dumps(message, 5, buffer_callback=lambda large: frames.append(large.raw()))
+    return frames
+
+
+def from_frames(frames: list[Any]) -> Any:
+    return pickle.loads(frames[0], buffers=frames[1:])

@@ -1,0 +1,83 @@
+"""Exceptions on their way from a task to its future. Whatever is raised, something arrives."""
+
+import contextlib
+import traceback
+from dataclasses import dataclass
+
+from pilotage.errors import PilotageError, TaskKilledError, TaskTimeoutError
+from pilotage.serialization.payloads import Payload, dump, load
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """The outcome of a task that did not return."""
+
+    payload: Payload | None
+    #: The formatted traceback, for when the exception itself cannot be rebuilt.
+    text: str
+    retryable: bool = True
+
+    @classmethod
+    def raised(cls, error: BaseException) -> "Failure":
+        """The failure of a task that raised ``error``."""
+        return cls(_dump_error(error), "".join(traceback.format_exception(error)))
+
+    @classmethod
+    def imposed(cls, error: BaseException) -> "Failure":
+        """The failure of a task that Pilotage ended or could not run."""
+        retryable = not isinstance(error, TaskKilledError | TaskTimeoutError)
+        return cls(dump(error), f"{type(error).__name__}: {error}", retryable)
+
+    def exception(self) -> BaseException:
+        reason = "it cannot be pickled"
+        if self.payload is not None:
+            try:
+                error = load(self.payload)
+            except BaseException as problem:
+                reason = f"unpickling it raised {problem!r}"
+            else:
+                if isinstance(error, BaseException):
+                    return error
+                reason = f"it unpickles as {type(error).__name__}"
+        return PilotageError(
+            f"The task raised an exception that cannot be brought back, as {reason}:\n{self.text}"
+        )
+
+
+Outcome = Payload | Failure
+
+
+def _dump_error(error: BaseException) -> Payload | None:
+    with contextlib.suppress(Exception):
+        return dump(error)
+    with contextlib.suppress(Exception):
+        _replace_unpicklable_parts(error, set())
+        return dump(error)
+    return None
+
+
+def _replace_unpicklable_parts(error: BaseException | None, seen: set[int]) -> None:
+    """Keep the type, and all else that can travel. What cannot is replaced by its ``repr``."""
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    for linked in (error.__cause__, error.__context__, *getattr(error, "exceptions", ())):
+        _replace_unpicklable_parts(linked, seen)
+    if isinstance(error, AttributeError):
+        error.obj = None
+    error.args = tuple(map(_picklable, error.args))
+    vars(error).update({name: _picklable(value) for name, value in vars(error).items()})
+
+
+def _picklable(value: object) -> object:
+    try:
+        dump(value)
+    except Exception:
+        return repr(value)
+    return value
+
+
+def with_note(error: BaseException, note: str) -> BaseException:
+    with contextlib.suppress(Exception):  # A frozen exception takes no notes.
+        error.add_note(note)
+    return error

@@ -1,0 +1,42 @@
+"""What a running task can learn about its own slot."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from pilotage.errors import PilotageError
+
+
+@dataclass(frozen=True)
+class Context:
+    pilot_id: str
+    task_id: str
+    node: str
+    cores: int
+    assigned: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    rank: int = 0
+    size: int = 1
+    group: tuple[int, int] | None = None
+
+
+def _outside_any_task() -> Context | None:
+    return None
+
+
+#: Replaced by whatever runs tasks in this process, so that a context costs nothing until asked for.
+current: Callable[[], Context | None] = _outside_any_task
+
+
+def context() -> Context:
+    """The current task's pilot, node, cores, named units, rank and core group."""
+    found = current()
+    if found is None:
+        raise PilotageError(
+            "pilotage.context() was called outside any task. "
+            "Call it from a function that runs on a pilot."
+        )
+    return found
+
+
+def task_name(number: int) -> str:
+    """The id that users see for the task with this number."""
+    return f"task.{number:06d}"
