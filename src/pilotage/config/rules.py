@@ -1,0 +1,103 @@
+"""Requests that follow a function: ``@needs`` and ``[[rules]]``."""
+
+import fnmatch
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from pilotage.config import checks
+from pilotage.config.requests import REQUEST_KEYWORDS, build_request, check_keywords
+from pilotage.errors import ConfigError
+from pilotage.serialization.functions import name_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NEEDS = "_pilotage_needs"
+# Their functions have short, common names, which a rule for a user's function must not catch.
+_LIBRARIES = frozenset({"dask", "distributed", "numpy", "pandas", *sys.stdlib_module_names})
+
+
+class Rule(msgspec.Struct, frozen=True):
+    function: str
+    keywords: dict[str, Any]
+
+
+def parse_rule(entry: object) -> Rule:
+    keywords = checks.keywords(entry, {"function": checks.text, **REQUEST_KEYWORDS}, "key")
+    pattern = keywords.pop("function", None)
+    if pattern is None:
+        raise ConfigError('a rule needs a function, as in function = "train*".')
+    build_request(keywords)
+    return Rule(pattern, keywords)
+
+
+def needs(**request: Any) -> Callable[[F], F]:
+    """Give a function a request, which holds wherever it is submitted or appears in a graph.
+
+    Called outside any task, the function is unchanged.
+    """
+    keywords = check_keywords(request)
+    build_request(keywords)
+
+    def decorate(function: F) -> F:
+        if not callable(function):
+            raise ConfigError(f"needs(...) decorates a function, not {function!r}.")
+
+        # A wrapper, so that one function can be given different needs in different places.
+        @functools.wraps(function)
+        def with_needs(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        # Pairs, not a dict: a function is pickled only once if all that it holds is immutable.
+        setattr(with_needs, _NEEDS, tuple((dict(needs_of(function)) | keywords).items()))
+        return with_needs  # type: ignore[return-value]
+
+    return decorate
+
+
+def needs_of(function: object) -> tuple[tuple[str, Any], ...]:
+    found = getattr(function, _NEEDS, None)
+    if found is None and isinstance(function, functools.partial):
+        return needs_of(function.func)
+    return found if isinstance(found, tuple) else ()
+
+
+class Rules:
+    """A session's rules. Where several match a function, the later one wins, keyword by keyword."""
+
+    def __init__(self, rules: Sequence[Rule] = ()) -> None:
+        self.rules = tuple(rules)
+        self._matched: set[str] = set()
+        self._by_name: dict[str, dict[str, Any]] = {}
+
+    def keywords_for(self, function: object) -> dict[str, Any]:
+        """The checked keywords that ``needs`` and the rules give a function."""
+        keywords = dict(needs_of(function))
+        if self.rules:
+            name = name_of(function)
+            if name not in self._by_name:
+                self._by_name[name] = self._match(name)
+            keywords |= self._by_name[name]
+        return keywords
+
+    def unused(self) -> list[str]:
+        """The patterns that have matched no function so far."""
+        return [rule.function for rule in self.rules if rule.function not in self._matched]
+
+    def _match(self, long_name: str) -> dict[str, Any]:
+        in_library = long_name.partition(".")[0] in _LIBRARIES - {"__main__"}
+        keywords: dict[str, Any] = {}
+        for rule in self.rules:
+            # A pattern without a dot is about the bare name: "train*" is no rule for training.load.
+            if "." in rule.function:
+                matches = fnmatch.fnmatchcase(long_name, rule.function)
+            else:
+                name = long_name.rpartition(".")[2]
+                matches = not in_library and fnmatch.fnmatchcase(name, rule.function)
+            if matches:
+                self._matched.add(rule.function)
+                keywords |= rule.keywords
+        return keywords

@@ -1,0 +1,128 @@
+"""A session's whole configuration, and where it is found."""
+
+import codecs
+import math
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from pilotage.config import checks
+from pilotage.config.pilots import PilotTemplate, parse_template
+from pilotage.config.rules import Rule, parse_rule
+from pilotage.config.sites import BUILT_IN_SITES, Site, parse_sites
+from pilotage.config.units import parse_time
+from pilotage.errors import ConfigError, suggest
+
+T = TypeVar("T")
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
+
+#: The format of configuration files. A file that states no ``version`` is version 1.
+VERSION = 1
+MAX_FILE_BYTES = 16 * 2**20
+_FILE_NAME = "pilotage.toml"
+
+
+class Settings(msgspec.Struct, frozen=True):
+    version: int = VERSION
+    engine: str = "dask"
+    unmatched_timeout: float = 30.0
+    directory: str | None = None
+    sites: dict[str, Site] = msgspec.field(default_factory=BUILT_IN_SITES.copy)
+    pilots: tuple[PilotTemplate, ...] = ()
+    rules: tuple[Rule, ...] = ()
+
+    def site(self, name: str) -> Site:
+        if name not in self.sites:
+            advice = suggest(name, self.sites) or f" The sites are: {', '.join(self.sites)}."
+            raise ConfigError(f"Unknown site {name!r}.{advice}")
+        return self.sites[name]
+
+
+def _version(value: object) -> int:
+    version = checks.count(1)(value)
+    if version > VERSION:
+        raise ConfigError(f"this Pilotage reads up to {VERSION}, not {version}. Upgrade Pilotage.")
+    return version
+
+
+def _time_or_never(value: object) -> float:
+    return math.inf if str(value).lower() == "never" else parse_time(value)
+
+
+def _entries(parse: checks.Check[T]) -> checks.Check[tuple[T, ...]]:
+    def check(value: object) -> tuple[T, ...]:
+        if isinstance(value, Mapping):
+            raise ConfigError("expected a list of tables. In TOML, use double brackets: [[...]].")
+        entries = enumerate(checks.list_of(lambda entry: entry)(value), 1)
+        return tuple(checks.within(f"entry {number}", parse, entry) for number, entry in entries)
+
+    return check
+
+
+_KEYS: dict[str, checks.Check[Any]] = {
+    "version": _version,
+    "engine": checks.one_of("dask", "ray"),
+    "unmatched_timeout": _time_or_never,
+    "directory": checks.path,
+    "sites": parse_sites,
+    "pilots": _entries(parse_template),
+    "rules": _entries(parse_rule),
+}
+
+
+def load_settings(source: ConfigSource, *, engine: str | None = None, search: bool) -> Settings:
+    """Read ``source``, else ``$PILOTAGE_CONFIG``, else, with ``search``, the usual places."""
+    if source is None:
+        source = os.environ.get("PILOTAGE_CONFIG") or (_find_file() if search else None) or {}
+    if isinstance(source, Mapping):
+        settings = _parse(source)
+    elif isinstance(source, str | os.PathLike):
+        settings = checks.within(os.fspath(source), _parse_file, source)
+    else:
+        raise ConfigError(f"config must be a path or a mapping, not {source!r}.")
+    if engine is not None:
+        engine = checks.within("engine", _KEYS["engine"], engine)
+        settings = msgspec.structs.replace(settings, engine=engine)
+    return settings
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A file that a person saved: UTF-8, or what its byte-order mark says, with any line ends."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot be read: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _find_file() -> Path | None:
+    user_folder = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
+    places = Path(_FILE_NAME), user_folder / "pilotage" / _FILE_NAME, user_folder / _FILE_NAME
+    return next((place for place in places if os.path.isfile(place)), None)
+
+
+def _parse_file(path: str | os.PathLike[str]) -> Settings:
+    try:
+        return _parse(tomllib.loads(read_text(path)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"is not valid TOML: {error}.") from None
+
+
+def _parse(table: Mapping[str, Any]) -> Settings:
+    settings = Settings(**checks.without_defaults(checks.keywords(table, _KEYS, "key")))
+    for number, template in enumerate(settings.pilots, 1):
+        checks.within(f"pilots: entry {number}", settings.site, template.spec.site)
+    return settings
