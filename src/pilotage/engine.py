@@ -1,0 +1,79 @@
+"""The small protocol that an engine implements: it carries messages between driver and agents.
+
+Engines are found by entry point, in the group ``pilotage.engines``. Everything but
+``Engine.serve`` and ``Engine.dask_client`` is called on an event loop, and must not block it.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
+
+from pilotage.config.pilots import PilotSpec
+from pilotage.config.sites import Site
+from pilotage.errors import ConfigError
+
+if TYPE_CHECKING:
+    from pilotage.session import Session
+
+
+class Link(Protocol):
+    """One end of an ordered, authenticated stream of picklable messages."""
+
+    def send(self, message: Any) -> None:
+        """Queue a message. One sent on a link that has ended is dropped."""
+
+    def close(self) -> None:
+        """End the link, after the messages already queued."""
+
+
+class Peer(Protocol):
+    """Whoever reads from a link."""
+
+    def receive(self, message: Any) -> None: ...
+
+    def link_ended(self, reason: str) -> None:
+        """Called once, last, whichever end closed the link."""
+
+
+Accept = Callable[[Link], Peer]
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """All that an agent needs to start. It reaches the job as an owner-only JSON file."""
+
+    pilot_id: str
+    spec: PilotSpec
+    site: Site
+    engine: str
+    #: From ``Engine.contact``.
+    contact: dict[str, Any]
+    version: int = 1
+
+
+class Engine(Protocol):
+    def __init__(self, directory: Path, accept: Accept) -> None:
+        """Call ``accept`` for each agent that joins. Keys belong in ``directory``."""
+
+    async def contact(self, site: Site) -> Mapping[str, Any]:
+        """Get ready for agents from this site, and say, in JSON types, how they join."""
+
+    def dask_client(self, session: "Session") -> Any:
+        """A ``distributed.Client`` on the session's pilots."""
+
+    async def close(self) -> None:
+        """Stop whatever this engine started."""
+
+    @staticmethod
+    def serve(ticket: Ticket) -> int:
+        """The whole life of one node's agent, in the pilot's job. Returns the exit code."""
+
+
+def load_engine(name: str) -> type[Engine]:
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="pilotage.engines", name=name):
+        engine: type[Engine] = entry.load()
+        return engine
+    raise ConfigError(f"The engine {name!r} is not installed. Install Pilotage again, with pip.")

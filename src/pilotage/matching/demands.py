@@ -1,0 +1,38 @@
+"""A need, restated as the quantities that one slot must supply."""
+
+import functools
+import math
+
+import msgspec
+
+from pilotage.config.requests import GPUS, Need
+
+#: Quantities are counted in thousandths, so that fractions add up exactly.
+WHOLE = 1000
+CORES = "cpus"
+
+
+class Demand(msgspec.Struct, frozen=True):
+    cores: int
+    #: Lower-case tag, number of claims, and thousandths in each. Each rank claims its own GPUs.
+    quantities: tuple[tuple[str, int, int], ...]
+    #: The device, and the number of its adjacent cores.
+    group: tuple[str, int] | None
+    #: Everything drawn on: ``CORES``, the tags, the device.
+    tags: frozenset[str]
+
+
+@functools.lru_cache(4096)
+def demand_of(need: Need, ranks: int) -> Demand:
+    """What ``ranks`` of the need's ranks take. Amounts for the whole task are shared by rank."""
+    wanted = ("memory", need.memory), ("disk", need.disk), *need.resources
+    quantities = [
+        (tag.lower(), 1, math.ceil(round(amount * WHOLE, 6) * ranks / need.ranks))
+        for tag, amount in wanted
+        if amount
+    ]
+    if need.gpus:
+        quantities.append((GPUS.lower(), ranks, math.floor(round(need.gpus * WHOLE, 6))))
+    group = (need.accelerator, need.core_group) if need.core_group else None
+    tags = frozenset({CORES, *(tag for tag, _, _ in quantities), *(group[:1] if group else ())})
+    return Demand(need.cores_per_rank * ranks, tuple(quantities), group, tags)

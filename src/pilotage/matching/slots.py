@@ -1,0 +1,207 @@
+"""Slots, and the leases that they hand out.
+
+An agent's slots are the truth. The binder keeps a copy of each, to know where there is room.
+"""
+
+import copy
+from collections.abc import Hashable, Iterable
+
+import msgspec
+
+from pilotage.config.requests import Need
+from pilotage.matching.demands import CORES, WHOLE, Demand, demand_of
+from pilotage.matching.inventory import Inventory
+
+
+class Lease(msgspec.Struct, frozen=True):
+    """What one task holds in one slot."""
+
+    slot: int
+    ranks: int
+    #: A bit for each of the node's cores.
+    cores: int
+    #: Lower-case tag and thousandths.
+    amounts: tuple[tuple[str, int], ...] = ()
+    #: Lower-case tag, id and thousandths. GPUs are in order of rank, equally many for each.
+    units: tuple[tuple[str, str, int], ...] = ()
+    #: Device, first core and count.
+    group: tuple[str, int, int] | None = None
+
+    def core_numbers(self) -> list[int]:
+        return [core for core in range(self.cores.bit_length()) if self.cores >> core & 1]
+
+
+class Slot:
+    """A share of a node: what it has, and what of that is free."""
+
+    def __init__(self, inventory: Inventory, index: int = 0) -> None:
+        self.inventory = inventory
+        self.index = index
+        parts = inventory.static_slots or 1
+        cores = _share(range(inventory.cores), index, parts)
+        #: Each tag as it was spelt, by its lower-case name.
+        self.tags = {tag.lower(): tag for tag in (*inventory.amounts, *inventory.units)}
+        self.cores = _bits(cores.start, len(cores))
+        self.amounts = {t.lower(): round(n * WHOLE) // parts for t, n in inventory.amounts.items()}
+        self.units = {
+            tag.lower(): tuple(ids[i] for i in _share(range(len(ids)), index, parts))
+            for tag, ids in inventory.units.items()
+        }
+        self.devices = {}
+        for device, count in inventory.accelerators.items():
+            share = _share(range(count), index, parts)
+            self.devices[device] = _bits(share.start, len(share))
+        self.offline = {tag.lower(): frozenset(ids) for tag, ids in inventory.offline.items()}
+        self._free_all()
+
+    def _free_all(self) -> None:
+        self.leases = 0
+        self.free_cores = self.cores
+        self.free_amounts = dict(self.amounts)
+        self.free_units = {tag: dict.fromkeys(ids, WHOLE) for tag, ids in self.units.items()}
+        self.free_devices = dict(self.devices)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it could take anything at all. A static slot runs one task at a time."""
+        return self.free_cores != 0 and not (self.leases and self.inventory.static_slots)
+
+    def shape(self) -> Hashable:
+        """Equal for slots that suit the same needs."""
+        return (
+            self.cores.bit_count(),
+            *(frozenset(part.items()) for part in (self.amounts, self.units, self.offline)),
+            frozenset(self.devices.items()),
+            self.inventory.static_slots,
+        )
+
+    def emptied(self) -> "Slot":
+        """A copy with nothing leased."""
+        twin = copy.copy(self)
+        twin._free_all()
+        return twin
+
+    def set_offline(self, tag: str, ids: Iterable[str]) -> None:
+        self.offline = self.offline | {tag.lower(): frozenset(ids)}
+
+    def find(self, need: Need, ranks: int) -> Lease | None:
+        """A lease for that many of the need's ranks, if there is room now. Takes nothing."""
+        if not self.is_open:
+            return None
+        demand = demand_of(need, ranks)
+        cores = self._find_cores(demand)
+        if not cores:
+            return None
+        amounts, units, group = [], [], None
+        for tag, claims, size in demand.quantities:
+            if self.free_amounts.get(tag, 0) >= claims * size:
+                amounts.append((tag, claims * size))
+            elif found := self._find_units(tag, claims, size):
+                units += found
+            else:
+                return None
+        if demand.group:
+            device, count = demand.group
+            run = (
+                cores if device == "host" else _lowest_run(self.free_devices.get(device, 0), count)
+            )
+            if not run:
+                return None
+            group = device, run.bit_length() - count, count
+        return Lease(self.index, ranks, cores, tuple(amounts), tuple(units), group)
+
+    def lacking(self, need: Need, ranks: int) -> set[str]:
+        """Why ``find`` finds nothing: those of the demand's tags of which too little is free."""
+        demand = demand_of(need, ranks)
+        short = {
+            tag
+            for tag, claims, size in demand.quantities
+            if self.free_amounts.get(tag, 0) < claims * size
+            and not self._find_units(tag, claims, size)
+        }
+        if not (self.is_open and self._find_cores(demand)):
+            short.add(CORES)
+        if demand.group and demand.group[0] != "host":
+            device, count = demand.group
+            if not _lowest_run(self.free_devices.get(device, 0), count):
+                short.add(device)
+        return short
+
+    def has_room_for(self, lease: Lease) -> bool:
+        """Whether exactly these cores and units are free."""
+        if not self.is_open or lease.cores & ~self.free_cores:
+            return False
+        shares: dict[tuple[str, str], int] = {}
+        for tag, unit, size in lease.units:
+            shares[tag, unit] = total = shares.get((tag, unit), 0) + size
+            if total > self.free_units[tag][unit] or unit in self.offline.get(tag, ()):
+                return False
+        if lease.group and lease.group[0] != "host":
+            device, first, count = lease.group
+            if _bits(first, count) & ~self.free_devices[device]:
+                return False
+        return all(size <= self.free_amounts[tag] for tag, size in lease.amounts)
+
+    def take(self, lease: Lease) -> None:
+        self._account(lease, -1)
+
+    def release(self, lease: Lease) -> None:
+        self._account(lease, +1)
+
+    def _account(self, lease: Lease, sign: int) -> None:
+        self.leases -= sign
+        self.free_cores ^= lease.cores
+        for tag, size in lease.amounts:
+            self.free_amounts[tag] += sign * size
+        for tag, unit, size in lease.units:
+            self.free_units[tag][unit] += sign * size
+        if lease.group and lease.group[0] != "host":
+            device, first, count = lease.group
+            self.free_devices[device] ^= _bits(first, count)
+
+    def _find_cores(self, demand: Demand) -> int:
+        free = self.free_cores
+        if demand.group and demand.group[0] == "host":
+            return _lowest_run(free, demand.cores)
+        if free.bit_count() < demand.cores:
+            return 0
+        for _ in range(demand.cores):
+            free &= free - 1
+        return self.free_cores ^ free
+
+    def _find_units(self, tag: str, claims: int, size: int) -> list[tuple[str, str, int]]:
+        offline = self.offline.get(tag, ())
+        free = {u: n for u, n in self.free_units.get(tag, {}).items() if u not in offline}
+        pieces, piece = (-(-size // WHOLE), WHOLE) if size >= WHOLE else (1, size)
+        found = []
+        for _ in range(claims * pieces):
+            # The fullest unit that fits, so that fractions leave whole units free.
+            unit = min((u for u in free if free[u] >= piece), key=free.__getitem__, default=None)
+            if unit is None:
+                return []
+            free[unit] -= piece
+            found.append((tag, unit, piece))
+        return found
+
+
+def slots_of(inventory: Inventory) -> list[Slot]:
+    return [Slot(inventory, index) for index in range(inventory.static_slots or 1)]
+
+
+def _share(whole: range, index: int, parts: int) -> range:
+    """Part ``index`` of ``parts`` nearly equal parts. The first ones take the remainder."""
+    size, remainder = divmod(len(whole), parts)
+    start = index * size + min(index, remainder)
+    return whole[start : start + size + (index < remainder)]
+
+
+def _bits(first: int, count: int) -> int:
+    return ((1 << count) - 1) << first
+
+
+def _lowest_run(free: int, count: int) -> int:
+    """The lowest ``count`` adjacent bits of ``free``, or 0."""
+    starts = free
+    for _ in range(count - 1):
+        starts &= starts >> 1
+    return ((1 << count) - 1) * (starts & -starts)

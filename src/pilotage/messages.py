@@ -1,0 +1,164 @@
+"""What the driver and an agent say to each other. Each direction arrives in order."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from pilotage.config.requests import Request
+from pilotage.matching.inventory import Inventory
+from pilotage.matching.slots import Lease
+from pilotage.serialization.failures import Outcome
+from pilotage.serialization.functions import FunctionTable
+from pilotage.serialization.payloads import Payload
+
+Next = Literal["running", "stalled", "returned", "interrupted"]
+
+
+class Setup(Struct, frozen=True, cache_hash=True):
+    """How the process that runs a task is prepared."""
+
+    folder: str
+    #: The caller's own entries of ``sys.path``.
+    path: tuple[str, ...] = ()
+    #: The id of the ``Function`` to call first in each new process.
+    initializer: int | None = None
+    max_tasks_per_child: int | None = None
+
+
+class Share(Struct, frozen=True):
+    """The part of an MPI task that is reserved on one slot."""
+
+    node: str
+    #: For each rank there: its variables, the fields of its context, and its CPUs.
+    ranks: tuple[tuple[tuple[tuple[str, str | None], ...], dict[str, Any], tuple[int, ...]], ...]
+
+
+# From the driver to an agent.
+
+
+class RunBatch(Struct):
+    """Tasks to run one after another, under one lease."""
+
+    batch: int
+    request: Request
+    setup: Setup
+    numbers: list[int]
+    #: A function for each task, then the initializer if there is one.
+    functions: FunctionTable
+    arguments: list[Payload]
+    #: What the binder believes to be free. The agent has the last word.
+    lease: Lease
+    #: The other slots of an MPI task that spans several, already reserved.
+    shares: tuple[Share, ...] = ()
+
+
+class Reserve(Struct):
+    """Hold room for ranks that another slot's agent will launch, until ``Release``."""
+
+    batch: int
+    request: Request
+    lease: Lease
+
+
+class Release(Struct):
+    batch: int
+
+
+class Recall(Struct):
+    """Give back the tasks of this batch that have not started."""
+
+    batch: int
+
+
+class Kill(Struct):
+    batch: int
+    number: int
+
+
+class SetOffline(Struct):
+    tag: str
+    ids: tuple[str, ...]
+
+
+class Drain(Struct):
+    """Start nothing more."""
+
+
+class Stop(Struct):
+    #: Whether extensions may first hand over what they hold.
+    graceful: bool = False
+
+
+class Extend(Struct):
+    """Start an extension in the agent, or tell one that is running something more."""
+
+    #: As ``module:class``.
+    name: str
+    body: Any
+
+
+# From an agent to the driver.
+
+
+class Hello(Struct):
+    inventory: Inventory
+    seconds_left: float
+
+
+class Report(Struct):
+    """News of a batch: outcomes for its first tasks, in order, and what became of the next one.
+
+    The tasks after that next one have not run, and are always given back.
+    """
+
+    batch: int
+    outcomes: list[Outcome]
+    #: ``running`` and ``stalled`` (no room yet) keep the next task at the agent. ``returned`` and
+    #: ``interrupted`` (the pilot's end cut it short) end the batch.
+    next: Next = "returned"
+    #: The time since the batch began to run, or since its last report of outcomes.
+    seconds: float = 0.0
+
+
+class Reserved(Struct):
+    batch: int
+    #: ``None`` if the agent is draining.
+    share: Share | None
+
+
+class OfflineSet(Struct):
+    tag: str
+    ids: tuple[str, ...]
+
+
+class Draining(Struct):
+    reason: str
+
+
+class Leaving(Struct):
+    """The agent is about to exit, and its unfinished tasks with it."""
+
+    reason: str
+    failed: bool
+
+
+class Output(Struct):
+    """What tasks printed."""
+
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+class Heartbeat(Struct):
+    pass
+
+
+class Notice(Struct):
+    """From an extension to its half in the driver."""
+
+    name: str
+    body: Any
+
+
+ToAgent = RunBatch | Reserve | Release | Recall | Kill | SetOffline | Drain | Stop | Extend
+ToDriver = Hello | Report | Reserved | OfflineSet | Draining | Leaving | Output | Heartbeat | Notice

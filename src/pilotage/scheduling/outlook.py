@@ -1,0 +1,92 @@
+"""Whether waiting tasks have any hope, counting pilots that are queued or could be requested."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from pilotage.config.pilots import PilotSpec
+from pilotage.errors import suggest
+from pilotage.matching.explain import Explanation, Offer, could_fit, describe_offers
+from pilotage.matching.slots import Slot, slots_of
+from pilotage.scheduling.pilots import PilotRecord, PilotState
+from pilotage.scheduling.tasks import Backlog
+
+_MAX_ENDED_SHOWN = 3
+
+
+class Outlook:
+    def __init__(self, pilots: dict[str, PilotRecord]) -> None:
+        self._pilots = pilots
+        #: The kinds of pilot that would be submitted for a task that fits them.
+        self.requestable: Sequence[PilotSpec] = ()
+        #: Why no more pilots of some kind are requested, for explanations.
+        self.remarks: Sequence[str] = ()
+        self._kinds: dict[PilotSpec, list[Slot]] = {}
+
+    def learn(self, pilot: PilotRecord) -> None:
+        """Expect other pilots of this kind to have what this one reported."""
+        nodes = pilot.nodes.values()
+        self._kinds[pilot.spec] = [slot for node in nodes for slot in slots_of(node.inventory)]
+
+    def offer_of_kind(self, spec: PilotSpec) -> Offer:
+        return Offer(
+            None, "requestable", spec, self._kinds.get(spec, ()), spec.walltime or math.inf
+        )
+
+    def offer_of(self, pilot: PilotRecord, now: float) -> Offer:
+        if pilot.state is PilotState.QUEUED:
+            kind = self.offer_of_kind(pilot.spec)
+            slots, seconds_left = kind.slots, kind.seconds_left
+        else:
+            slots, seconds_left = [view.slot for view in pilot.views], pilot.deadline - now
+        return Offer(pilot.id, pilot.state.value, pilot.spec, slots, seconds_left, pilot.reason)
+
+    def offers(self, backlog: Backlog, now: float) -> Iterator[Offer]:
+        for pilot in self._allowed(backlog):
+            # One that has stopped accepting counts until its end, and the cause, is known.
+            if pilot.state in (PilotState.QUEUED, PilotState.ACTIVE):
+                yield self.offer_of(pilot, now)
+        if backlog.pilots is None:
+            yield from map(self.offer_of_kind, self.requestable)
+
+    def has_hope(self, backlog: Backlog, now: float) -> bool:
+        return any(could_fit(backlog.need, offer) for offer in self.offers(backlog, now))
+
+    def candidates(self, backlog: Backlog, now: float) -> list[PilotRecord]:
+        """The pilots, queued or active, that might run its tasks."""
+        return [
+            pilot
+            for pilot in self._allowed(backlog)
+            if pilot.accepting and could_fit(backlog.need, self.offer_of(pilot, now))
+        ]
+
+    def awaited_pilot(self, backlog: Backlog) -> str | None:
+        """The id that its tasks are pinned to, if no such pilot has been submitted yet."""
+        pinned = backlog.need.pilot
+        return pinned if backlog.pilots and pinned not in self._pilots else None
+
+    def explain(self, backlog: Backlog, now: float) -> Explanation:
+        if awaited := self.awaited_pilot(backlog):
+            return Explanation(
+                f"The task waits for pilot {awaited!r}, which has not been submitted."
+                + suggest(awaited, self._pilots)
+            )
+        offers = list(self.offers(backlog, now))
+        details = describe_offers(backlog.need, offers)
+        if self.has_hope(backlog, now):
+            return Explanation("The task waits for room on a pilot.", (*details, *self.remarks))
+        ended = [pilot for pilot in self._allowed(backlog) if not pilot.accepting]
+        details += (f"{p.id} ({p.state}): {p.reason}" for p in ended[-_MAX_ENDED_SHOWN:])
+        if offers:
+            summary = "No pilot can run the task. Ask for less, or submit a pilot that fits."
+        elif ended:
+            summary = "There are no pilots left to run the task. Submit another, or set max_count."
+        elif self._pilots:
+            summary = "The task is pinned to a pilot that its executor does not use."
+        else:
+            summary = "There are no pilots. Call submit_pilot(), or list [[pilots]] in the config."
+        return Explanation(summary, (*details, *self.remarks))
+
+    def _allowed(self, backlog: Backlog) -> Iterator[PilotRecord]:
+        for pilot in self._pilots.values():
+            if backlog.pilots is None or pilot.id in backlog.pilots:
+                yield pilot
