@@ -1,0 +1,216 @@
+"""The agent's dealings with the driver, from its hello to its exit."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import pkgutil
+import resource
+import traceback
+from typing import Any, Protocol
+
+from pilotage import messages
+from pilotage.agent.jobs import Job
+from pilotage.agent.leases import Claim
+from pilotage.agent.node import LocalNode
+from pilotage.agent.output import OutputRelay
+from pilotage.agent.runners import RUNNER_MODULE
+from pilotage.agent.ways import Ways
+from pilotage.config.sites import Site
+from pilotage.engine import Link
+from pilotage.matching.inventory import Inventory
+from pilotage.matching.slots import Lease
+from pilotage.processes.family import Family
+from pilotage.serialization.failures import Outcome
+from pilotage.serialization.functions import FunctionReceiver
+
+HEARTBEAT_SECONDS = 2.0
+#: A pilot drains for the last tenth of its walltime, but for no longer than this.
+_MAX_DRAIN_SECONDS = 120.0
+_FILES_PER_CORE = 20
+
+
+class Extension(Protocol):
+    """A part of the agent that a plugin brings, such as Dask's workers. See ``messages.Extend``."""
+
+    def __init__(self, agent: "Agent") -> None: ...
+
+    def receive(self, body: Any) -> None: ...
+
+    async def drain(self) -> None:
+        """Start nothing more, and return when nothing would be lost by the agent's exit."""
+
+
+class Agent:
+    """Serves one link. ``await agent.finished`` gives the exit code."""
+
+    def __init__(
+        self, link: Link, inventory: Inventory, site: Site, seconds_left: float = math.inf
+    ) -> None:
+        _raise_file_limit(256 + _FILES_PER_CORE * inventory.cores)
+        self.send = link.send
+        self._link = link
+        self._output = OutputRelay(link.send)
+        self.node = LocalNode(inventory, site, Family([RUNNER_MODULE], self._output.child_ends))
+        self.node.family.prepare()
+        self.ways = Ways(self.node)
+        self.draining = False
+        self.finished: asyncio.Future[int] = self.node.loop.create_future()
+        self._functions = FunctionReceiver()
+        self._jobs: dict[int, Job] = {}
+        self._reserved: dict[int, list[Claim | Lease]] = {}
+        self._extensions: dict[str, Extension] = {}
+        self._draining_extensions: list[asyncio.Task[None]] = []
+        self._closing: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self.send(messages.Hello(inventory, seconds_left))
+        call_later = self.node.loop.call_later
+        self._timers = [call_later(HEARTBEAT_SECONDS, self._beat)]
+        if seconds_left < math.inf:
+            margin = min(seconds_left / 10, _MAX_DRAIN_SECONDS)
+            self._timers += (
+                call_later(seconds_left - margin, self.drain, "its walltime is ending"),
+                call_later(seconds_left, self.leave, "it reached its walltime"),
+            )
+
+    def receive(self, message: messages.ToAgent) -> None:
+        if self._closing:
+            return
+        try:
+            self._obey(message)
+        except Exception:
+            self.leave(f"its agent failed:\n{traceback.format_exc()}", failed=True)
+
+    def link_ended(self, reason: str) -> None:
+        self.leave(reason)
+
+    def signalled(self, name: str) -> None:
+        """The batch system says that the job is about to end."""
+        self.node.ending = True
+        self.drain(f"it was sent {name}")
+
+    def drain(self, reason: str) -> None:
+        """Start nothing more. The driver says ``Stop`` once all the pilot's tasks have ended."""
+        if self.draining or self._closing:
+            return
+        self.draining = True
+        self.send(messages.Draining(reason))
+        for job in reversed(list(self._jobs.values())):
+            job.recall()
+        self._draining_extensions = [
+            self.node.loop.create_task(extension.drain()) for extension in self._extensions.values()
+        ]
+
+    def leave(self, reason: str, *, failed: bool = False) -> None:
+        """End every task and exit."""
+        if not self._closing:
+            self.send(messages.Leaving(reason, failed))
+            self._closing = self.node.loop.create_task(self._close(int(failed)))
+
+    def _obey(self, message: messages.ToAgent) -> None:
+        match message:
+            case messages.RunBatch():
+                self._run(message)
+            case messages.Recall(batch) if batch in self._jobs:
+                self._jobs[batch].recall()
+            case messages.Kill(batch, number) if batch in self._jobs:
+                self._jobs[batch].kill(number)
+            case messages.Reserve():
+                self._reserve(message)
+            case messages.Release(batch):
+                self._release(batch)
+            case messages.SetOffline(tag, ids):
+                for slot in self.node.leases.slots:
+                    slot.set_offline(tag, ids)
+                self.send(messages.OfflineSet(tag, ids))
+                self.node.leases.grant()
+            case messages.Drain():
+                self.drain("it was asked to drain")
+            case messages.Stop(graceful=True):
+                self._stopping = self._stopping or self.node.loop.create_task(self._stop_gently())
+            case messages.Stop():
+                self.leave("it was asked to stop")
+            case messages.Extend(name, body):
+                if name not in self._extensions and not self.draining:
+                    self._extensions[name] = pkgutil.resolve_name(name)(self)
+                if name in self._extensions:
+                    self._extensions[name].receive(body)
+
+    def _run(self, order: messages.RunBatch) -> None:
+        functions = self._functions.unpack(order.functions)
+        if self.draining:
+            self.send(messages.Report(order.batch, []))
+            return
+        job = self._jobs[order.batch] = Job(
+            self.node,
+            order.request,
+            order.setup,
+            order.numbers,
+            functions,
+            order.arguments,
+            functools.partial(self._report, order.batch),
+            order.shares,
+        )
+        job.start(self.ways.start, order.lease)
+
+    def _report(
+        self, batch: int, outcomes: list[Outcome], state: messages.Next, seconds: float
+    ) -> None:
+        if state in ("returned", "interrupted"):
+            del self._jobs[batch]
+        if not self._closing:
+            self._output.flush()
+            self.send(messages.Report(batch, outcomes, state, seconds))
+
+    def _reserve(self, order: messages.Reserve) -> None:
+        if self.draining:
+            self.send(messages.Reserved(order.batch, None))
+            return
+        held = self._reserved.setdefault(order.batch, [])
+
+        def granted(lease: Lease) -> None:
+            held[held.index(claim)] = lease
+            self.send(messages.Reserved(order.batch, self.node.share(order.request, lease)))
+
+        claim = Claim(order.request, granted, order.lease)
+        held.append(claim)
+        self.node.leases.claim(claim)
+
+    def _release(self, batch: int) -> None:
+        held = self._reserved.pop(batch, [])
+        while held:  # Giving one back may turn another from a claim into a lease.
+            item = held.pop()
+            if isinstance(item, Claim):
+                self.node.leases.withdraw(item)
+            else:
+                self.node.leases.release(item)
+
+    def _beat(self) -> None:
+        self.send(messages.Heartbeat())
+        self._timers[0] = self.node.loop.call_later(HEARTBEAT_SECONDS, self._beat)
+
+    async def _stop_gently(self) -> None:
+        await asyncio.gather(*self._draining_extensions, return_exceptions=True)
+        self.leave("it drained")
+
+    async def _close(self, code: int) -> None:
+        for timer in self._timers:
+            timer.cancel()
+        for draining in self._draining_extensions:
+            draining.cancel()
+        self.node.leases.waiting.clear()
+        try:
+            await self.node.pool.close()
+            await self.node.family.close()
+            self._output.close()
+        finally:
+            self._link.close()
+            self.finished.set_result(code)
+
+
+def _raise_file_limit(wanted: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))

@@ -1,0 +1,130 @@
+"""Calling users' functions, in a process of the agent's that does nothing else."""
+
+import contextlib
+import ctypes
+import functools
+import io
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from pilotage import task_context
+from pilotage.serialization import payloads
+from pilotage.serialization.failures import Failure, Outcome, with_note
+from pilotage.serialization.functions import Function, FunctionReceiver, FunctionTable
+from pilotage.serialization.payloads import Payload
+from pilotage.task_context import Context, task_name
+
+_libc = ctypes.CDLL(None)
+
+
+class _TaskIdVariables:
+    """Keeps the task's id in the environment.
+
+    ``setenv`` never frees a value, so a million tasks would leak a million strings. The C library
+    is given our own buffers instead, and they are rewritten in place.
+    """
+
+    _NAMES = b"PILOTAGE_TASK_ID", b"RP_TASK_ID"
+
+    def __init__(self) -> None:
+        self._python_copy: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+        self._entries = []
+        for name in self._NAMES:
+            entry = ctypes.create_string_buffer(name + b"=", 64)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(entry))  # It must outlast the interpreter.
+            _libc.putenv(entry)
+            self._entries.append((name, name + b"=", entry))
+
+    def set(self, number: int) -> None:
+        value = b"task.%06d" % number
+        for name, prefix, entry in self._entries:
+            entry.value = prefix + value
+            self._python_copy[name] = value
+
+
+class Interpreter:
+    def __init__(self) -> None:
+        self._receiver = FunctionReceiver()
+        self._loaded: dict[Function, Callable[..., Any]] = {}
+        self._task_id = _TaskIdVariables()
+        self._number = 0
+        self._slot: dict[str, Any] = {}
+        self._folder = os.curdir
+        self._initializers_folder: str | None = None
+        self._path: tuple[str, ...] = ()
+        task_context.current = self._context
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
+
+    def prepare(self, slot: dict[str, Any], folder: str, path: tuple[str, ...]) -> None:
+        """Take on a batch's surroundings. ``slot`` holds the fields of its tasks' ``Context``."""
+        self._slot = slot
+        self._folder = self._initializers_folder or folder
+        if path != self._path:
+            self._path = path
+            sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
+
+    def unpack(self, table: FunctionTable) -> list[Function]:
+        if table[0]:
+            self._loaded.clear()
+        return self._receiver.unpack(table)
+
+    def initialize(self, initializer: Function) -> Failure | None:
+        """Call an executor's initializer, given as a ``partial``, and keep what it sets up."""
+        try:
+            os.chdir(self._folder)
+            before = os.getcwd()
+            call = payloads.load(initializer.payload)
+            call()
+        except BaseException as error:
+            return Failure.raised(with_note(error, "Raised by the executor's initializer."))
+        if os.getcwd() != before:
+            self._folder = self._initializers_folder = os.getcwd()
+        _keep_globals(call)
+        return None
+
+    def call(self, number: int, function: Function, arguments: Payload) -> Outcome:
+        self._number = number
+        self._task_id.set(number)
+        try:
+            os.chdir(self._folder)
+            target = self._loaded.get(function)
+            if target is None:
+                target = payloads.load(function.payload, private=not function.reusable)
+                if function.reusable:
+                    self._loaded[function] = target
+            args, kwargs = (
+                pickle.loads(arguments) if type(arguments) is bytes else payloads.load(arguments)
+            )
+        except BaseException as error:
+            return Failure.raised(with_note(error, f"Raised while loading {function.name}."))
+        try:
+            result = target(*args, **kwargs)
+        except BaseException as error:
+            return Failure.raised(error)
+        try:
+            return payloads.dump(result)
+        except BaseException as error:
+            note = f"The result of {function.name} cannot be pickled, so it cannot be returned."
+            return Failure.raised(with_note(error, note))
+
+    def flush_output(self) -> None:
+        for stream in sys.stdout, sys.stderr:
+            with contextlib.suppress(Exception):  # A task may have closed or replaced it.
+                stream.flush()
+        _libc.fflush(None)
+
+    def _context(self) -> Context:
+        return Context(task_id=task_name(self._number), **self._slot)
+
+
+def _keep_globals(initializer: Any) -> None:
+    while isinstance(initializer, functools.partial) or hasattr(initializer, "__func__"):
+        initializer = getattr(initializer, "__func__", None) or initializer.func
+    namespace = getattr(initializer, "__globals__", {})
+    name = namespace.get("__name__")
+    if name and namespace is not getattr(sys.modules.get(name), "__dict__", None):
+        payloads.initialized_globals[name] = namespace

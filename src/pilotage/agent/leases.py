@@ -1,0 +1,78 @@
+"""The second level of scheduling: who gets what on this node. No I/O."""
+
+import bisect
+from collections.abc import Callable, Sequence
+
+from pilotage.config.requests import Request
+from pilotage.matching.demands import CORES
+from pilotage.matching.match import match
+from pilotage.matching.slots import Lease, Slot
+
+
+class Claim:
+    """A wish for a lease. With a ``hint`` from the binder, it is for that slot and those ranks."""
+
+    __slots__ = ("grant", "hint", "request")
+
+    def __init__(
+        self, request: Request, grant: Callable[[Lease], None], hint: Lease | None = None
+    ) -> None:
+        self.request = request
+        self.grant = grant
+        self.hint = hint
+
+
+class LeaseQueue:
+    """Grants claims by priority, then in order. One that lacks only cores is not overtaken."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots = slots
+        self.waiting: list[Claim] = []
+        self._granting = False
+
+    def claim(self, claim: Claim) -> None:
+        """Queue a claim. Its ``grant`` may be called before this returns."""
+        bisect.insort(self.waiting, claim, key=lambda each: -each.request.priority)
+        self.grant()
+
+    def withdraw(self, claim: Claim) -> None:
+        self.waiting.remove(claim)
+        self.grant()
+
+    def release(self, lease: Lease) -> None:
+        self.slots[lease.slot].release(lease)
+        if self.waiting:
+            self.grant()
+
+    def grant(self) -> None:
+        """Grant all that can be granted now. A ``grant`` may itself claim and release."""
+        if self._granting:
+            return
+        self._granting = True
+        try:
+            while self.waiting and (found := self._next()):
+                claim, lease = found
+                self.waiting.remove(claim)
+                self.slots[lease.slot].take(lease)
+                claim.grant(lease)
+        finally:
+            self._granting = False
+
+    def _next(self) -> tuple[Claim, Lease] | None:
+        available = {slot.index for slot in self.slots if slot.is_open}
+        for claim in self.waiting:
+            if not available:
+                break
+            need, hint = claim.request.need, claim.hint
+            ranks = hint.ranks if hint else need.ranks
+            for index in sorted(available & {hint.slot} if hint else available):
+                slot = self.slots[index]
+                if hint and slot.has_room_for(hint):
+                    return claim, hint
+                if not hint and match(need, slot).ranks < ranks:
+                    continue
+                if lease := slot.find(need, ranks):
+                    return claim, lease
+                if slot.lacking(need, ranks) == {CORES}:
+                    available.discard(index)
+        return None

@@ -1,0 +1,74 @@
+"""The node as the ways of running tasks see it: leases, processes, and what a lease stands for."""
+
+import asyncio
+import functools
+from typing import Any
+
+from pilotage.agent.discovery import usable_cpus
+from pilotage.agent.environment import Variables, task_variables
+from pilotage.agent.leases import LeaseQueue
+from pilotage.agent.pool import WarmPool
+from pilotage.config.requests import GPUS, Request
+from pilotage.config.sites import Site
+from pilotage.matching.inventory import Inventory
+from pilotage.matching.slots import Lease, slots_of
+from pilotage.messages import Share
+from pilotage.processes.family import Family
+
+
+class LocalNode:
+    def __init__(self, inventory: Inventory, site: Site, family: Family) -> None:
+        self.inventory = inventory
+        self.site = site
+        self.family = family
+        self.loop = asyncio.get_running_loop()
+        self.leases = LeaseQueue(slots_of(inventory))
+        self.pool = WarmPool(capacity=3 * inventory.cores + 2)
+        #: The real CPUs. If the pilot claims more cores than these, its cores wrap onto them.
+        self.cpus = usable_cpus()
+        #: The batch system has announced the job's end, so a process that dies is not to blame.
+        self.ending = False
+        self.variables = functools.lru_cache(1024)(self._variables)
+
+    def assigned(self, lease: Lease, rank: int | None = None) -> dict[str, tuple[str, ...]]:
+        """The lease's named units by tag. For one of its ranks, only that rank's GPUs."""
+        tags = self.leases.slots[lease.slot].tags
+        assigned: dict[str, tuple[str, ...]] = {}
+        for tag, unit, _ in lease.units:
+            assigned[tags[tag]] = (*assigned.get(tags[tag], ()), unit)
+        if rank is not None and (gpus := tags.get(GPUS.lower())) in assigned:
+            each = len(assigned[gpus]) // lease.ranks
+            assigned[gpus] = assigned[gpus][rank * each : (rank + 1) * each]
+        return {tag: tuple(dict.fromkeys(ids)) for tag, ids in assigned.items()}
+
+    def cpus_of(self, lease: Lease, rank: int | None = None) -> tuple[int, ...]:
+        cores = lease.core_numbers()
+        if rank is not None:
+            each = len(cores) // lease.ranks
+            cores = cores[rank * each : (rank + 1) * each]
+        return tuple(self.cpus[core % len(self.cpus)] for core in cores)
+
+    def context(self, request: Request, lease: Lease, rank: int | None = None) -> dict[str, Any]:
+        """The fields of a task's ``Context`` that follow from its lease."""
+        return {
+            "pilot_id": self.inventory.pilot_id,
+            "node": self.inventory.node,
+            "cores": request.need.cores_per_rank,
+            "assigned": self.assigned(lease, rank) if lease.units else {},
+            "group": lease.group and lease.group[1:],
+        }
+
+    def share(self, request: Request, lease: Lease) -> Share:
+        """All that a launcher, on any node, needs to start this lease's ranks here."""
+        ranks = tuple(
+            (
+                self.variables(request, lease, r),
+                self.context(request, lease, r),
+                self.cpus_of(lease, r),
+            )
+            for r in range(lease.ranks)
+        )
+        return Share(self.inventory.node, ranks)
+
+    def _variables(self, request: Request, lease: Lease, rank: int | None = None) -> Variables:
+        return task_variables(self.inventory, request, self.assigned(lease, rank))

@@ -1,0 +1,118 @@
+"""The parent's end of a socket to a child, driven by the event loop."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pilotage.processes import framing
+
+
+class Channel:
+    """Unlike an asyncio transport, it copies no large buffer, and can pass descriptors."""
+
+    def __init__(
+        self,
+        connection: socket.socket,
+        on_message: Callable[[Any], None],
+        on_end: Callable[[], None] = lambda: None,
+    ) -> None:
+        connection.setblocking(False)
+        self._socket = connection
+        self._on_message = on_message
+        self._on_end = on_end
+        self._loop = asyncio.get_running_loop()
+        self._unsent: deque[tuple[memoryview, list[int]]] = deque()
+        self._decoder = framing.decode()
+        self._unfilled = next(self._decoder)
+        self.closed = False
+        #: Set once the child has closed its end.
+        self.ended = asyncio.Event()
+        self._loop.add_reader(connection.fileno(), self._read)
+
+    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+        """Queue a message, with copies of ``fds``. If the child has gone, it is dropped."""
+        if self.closed:
+            return
+        was_idle = not self._unsent
+        copies = [os.dup(fd) for fd in fds]
+        for piece in framing.encode(message):
+            self._unsent.append((piece, copies))
+            copies = []
+        if was_idle and not self._write():
+            self._loop.add_writer(self._socket.fileno(), self._resume_writing)
+
+    def read_pending(self) -> None:
+        """Deliver what has already arrived, such as a child's last words."""
+        while not self.closed and self._read():
+            pass
+
+    def shut_down(self) -> None:
+        """Let the child read end-of-file, even if a fork of this process holds the socket too."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            self.shut_down()
+            self._socket.close()
+            self._drop_unsent()
+
+    def _read(self) -> bool:
+        """Read up to the end of one message. False if it has not all arrived."""
+        try:
+            while count := self._socket.recv_into(self._unfilled):
+                self._unfilled = self._unfilled[count:] or next(self._decoder)
+        except StopIteration as complete:
+            message = complete.value
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            return self._end()
+        else:
+            return self._end()
+        self._decoder = framing.decode()
+        self._unfilled = next(self._decoder)
+        self._on_message(message)
+        return True
+
+    def _end(self) -> bool:
+        self.close()
+        self.ended.set()
+        self._on_end()
+        return False
+
+    def _write(self) -> bool:
+        """Write what the socket takes. True if nothing is left."""
+        try:
+            while self._unsent:
+                piece, fds = self._unsent[0]
+                sent = (
+                    socket.send_fds(self._socket, [piece], fds) if fds else self._socket.send(piece)
+                )
+                while fds:
+                    os.close(fds.pop())
+                if sent < len(piece):
+                    self._unsent[0] = piece[sent:], fds
+                else:
+                    self._unsent.popleft()
+        except BlockingIOError:
+            return False
+        except ConnectionError:  # The reading side reports the end.
+            self._drop_unsent()
+        return True
+
+    def _resume_writing(self) -> None:
+        if self._write():
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _drop_unsent(self) -> None:
+        while self._unsent:
+            for fd in self._unsent.popleft()[1]:
+                os.close(fd)
