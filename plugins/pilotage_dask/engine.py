@@ -1,0 +1,102 @@
+"""The default engine: agents join the driver over ``distributed``'s comms, with mutual TLS.
+
+Executor tasks stream over these links and never meet Dask's scheduler, which costs milliseconds
+for each task. A scheduler and workers are started only when somebody asks for a Dask client.
+"""
+
+import asyncio
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from distributed import Client
+from distributed.comm import Comm, connect, listen
+from distributed.comm.core import Listener
+
+from pilotage.agent.startup import Startup, heed_signals
+from pilotage.config.sites import Site
+from pilotage.engine import Accept, Ticket
+from pilotage.errors import PilotFailedError
+from pilotage_dask.addresses import hosts_for
+from pilotage_dask.keys import security_from, write_key
+from pilotage_dask.link import CommLink
+
+if TYPE_CHECKING:
+    from pilotage.session import Session
+    from pilotage_dask.scheduler import OwnScheduler
+
+_CONNECT_SECONDS = 10
+
+
+class DaskEngine:
+    def __init__(self, directory: Path, accept: Accept) -> None:
+        self._accept = accept
+        self.key = directory / "key.pem"
+        write_key(self.key)
+        self._listeners: dict[str, asyncio.Future[Listener]] = {}
+        self._scheduler: OwnScheduler | None = None
+        self._scheduler_lock = threading.Lock()
+
+    async def contact(self, site: Site) -> Mapping[str, Any]:
+        arguments = security_from(str(self.key)).get_listen_args("scheduler")
+        addresses = []
+        for host in hosts_for(site):
+            if host not in self._listeners:
+                listener = listen(f"tls://{host}:0", self._admit, allow_offload=False, **arguments)
+                self._listeners[host] = asyncio.ensure_future(listener)
+            addresses.append((await self._listeners[host]).listen_address)
+        return {"addresses": addresses, "key": str(self.key)}
+
+    def dask_client(self, session: "Session") -> Client:
+        from pilotage_dask.scheduler import OwnScheduler
+
+        with self._scheduler_lock:
+            self._scheduler = self._scheduler or OwnScheduler(session, str(self.key))
+        return self._scheduler.client()
+
+    async def close(self) -> None:
+        for starting in self._listeners.values():
+            if starting.done() and not starting.exception():
+                starting.result().stop()
+        self.key.unlink(missing_ok=True)
+
+    @staticmethod
+    def serve(ticket: Ticket) -> int:
+        return asyncio.run(_serve(Startup(ticket), ticket.contact))
+
+    async def _admit(self, comm: Comm) -> None:
+        link = CommLink(comm)
+        await link.serve(self._accept(link))
+
+
+async def _serve(startup: Startup, contact: Mapping[str, Any]) -> int:
+    link = CommLink(await _dial(contact["addresses"], contact["key"]))
+    agent = startup.start(link)
+    heed_signals(agent)
+    await link.serve(agent)
+    return await agent.finished
+
+
+async def _dial(addresses: list[str], key: str) -> Comm:
+    if not Path(key).exists():
+        raise PilotFailedError(
+            f"The run's key, {key}, is not there. Either the session has closed, or this node "
+            "does not share that folder: set directory to one that it does."
+        )
+    arguments = security_from(key).get_connection_args("worker")
+    failures = []
+    for address in addresses:
+        try:
+            comm: Comm = await asyncio.wait_for(
+                connect(address, _CONNECT_SECONDS, **arguments), 2 * _CONNECT_SECONDS
+            )
+        except OSError as error:
+            failures.append(f"{address}: {error.__cause__ or error!r}")
+        else:
+            comm.allow_offload = False
+            return comm
+    raise PilotFailedError(
+        "The agent could not reach the driver. Set the site's interface to one that the nodes "
+        "can reach. Tried:\n" + "\n".join(failures)
+    )

@@ -1,0 +1,254 @@
+"""Runs the binder: feeds it events, carries out its instructions and resolves futures.
+
+Three threads meet here. Callers put tasks in an inbox, which takes no lock. The session's loop
+does everything else, and handles at once all that has gathered since its last step: that is where
+batches come from. A third thread runs done-callbacks. The binder's lock is there only so that a
+caller can cancel a waiting task without a trip to the loop.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+import pickle
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from pilotage.driver.callbacks import CallbackThread
+from pilotage.driver.futures import Future, Scope
+from pilotage.driver.loop import LoopThread
+from pilotage.driver.observer import Observer
+from pilotage.engine import Link
+from pilotage.errors import PilotageError
+from pilotage.matching.explain import Explanation
+from pilotage.scheduling.binder import Binder
+from pilotage.scheduling.instructions import Cancel, Fail, Instruction, Resolve, Send, Warn
+from pilotage.scheduling.pilots import Node
+from pilotage.scheduling.tasks import CANCELLED, WAITING, Task
+from pilotage.serialization import payloads
+from pilotage.serialization.failures import Failure, with_note
+
+T = TypeVar("T")
+logger = logging.getLogger("pilotage")
+
+#: How long ``cancel`` waits for an agent to give back a task that was sent ahead.
+_RECALL_SECONDS = 2.0
+
+
+class Coordinator:
+    def __init__(self, thread: LoopThread, unmatched_timeout: float) -> None:
+        self.thread = thread
+        self.binder = Binder(unmatched_timeout)
+        self.links: dict[Node, Link] = {}
+        self.observers: list[Observer] = []
+        self.callbacks = CallbackThread()
+        self.next_number = itertools.count().__next__
+        #: The futures that have no outcome yet, by task number.
+        self.pending: dict[int, Future[Any]] = {}
+        self.closed = False
+        self._inbox: deque[Task] = deque()
+        self._lock = threading.RLock()
+        self._stepped = threading.Condition(self._lock)
+        self._awake = False
+        self._timer: tuple[float, asyncio.TimerHandle] | None = None
+
+    # From any thread.
+
+    def submit(self, future: Future[Any]) -> None:
+        task = future._task
+        self.pending[task.number] = future
+        self._inbox.append(task)
+        if not self._awake:
+            self._wake()
+        if self.closed:
+            self.pending.pop(task.number, None)
+            future._settle_cancelled()
+            raise RuntimeError("cannot schedule new futures after shutdown")
+
+    def call(self, action: Callable[[], T]) -> T:
+        """Run ``action`` on the loop, as an event, after the tasks already submitted."""
+
+        async def on_loop() -> T:
+            with self.event():
+                return action()
+
+        return action() if self.thread.is_current else self.thread.run(on_loop())
+
+    def cancel(self, future: Future[Any]) -> None:
+        task = future._task
+        with self._lock:
+            self.binder.cancel(task, time.monotonic())
+            if not self._awake:
+                self._wake()
+            if self.binder.is_cancelling(task) and not self.thread.is_current:
+                self._stepped.wait_for(lambda: not self.binder.is_cancelling(task), _RECALL_SECONDS)
+            self.binder.stop_cancelling(task)
+        if task.state is CANCELLED:
+            self.pending.pop(task.number, None)
+            if future._settle_cancelled():
+                future._invoke_callbacks()
+
+    def cancel_all(self, futures: Iterable[Future[Any]]) -> None:
+        futures = list(futures)
+        with (
+            self._lock
+        ):  # At once, so that the slot of one that comes back goes to none of the rest.
+            for future in futures:
+                self.binder.cancel(future._task, time.monotonic())
+        for future in futures:
+            self.cancel(future)
+
+    def kill(self, task: Task) -> None:
+        with contextlib.suppress(RuntimeError):  # The session has closed, and ended the task.
+            self.call(lambda: self.binder.kill(task, time.monotonic()))
+
+    def explain(self, task: Task) -> Explanation:
+        if not self.closed:
+            with contextlib.suppress(RuntimeError):
+                self.call(lambda: None)  # Let the binder first place it if it can.
+                return self.call(lambda: self.binder.explain(task, time.monotonic()))
+        return Explanation("The task does not wait: its session is closed.")
+
+    def await_dealing(self, task: Task) -> None:
+        """Round-robin binds at submit, so nobody may see such a task still in the inbox."""
+        if task.spec.route.binding == "round_robin" and task.state is WAITING and not task.queue:
+            with contextlib.suppress(RuntimeError):
+                self.call(lambda: None)
+
+    def futures_within(self, scope: Scope | None) -> list[Future[Any]]:
+        futures = list(self.pending.copy().values())
+        return [f for f in futures if f._scope.within(scope)] if scope else futures
+
+    def _wake(self) -> None:
+        try:
+            self._awake = True
+            self.thread.loop.call_soon_threadsafe(self._step)
+        except RuntimeError:  # The loop has closed.
+            pass
+        except BaseException:  # An interrupt, which must not leave the loop asleep for good.
+            self._awake = False
+            raise
+
+    # On the loop.
+
+    @contextlib.contextmanager
+    def event(self) -> Iterator[Binder]:
+        """Hold this while telling the binder of something. Its instructions are then followed."""
+        with self._lock:
+            self._admit()
+            try:
+                yield self.binder
+            finally:
+                if not self._awake:
+                    self._awake = True
+                    self.thread.loop.call_soon(self._step)
+
+    def report(self, node: Node, report: Any) -> None:
+        """The one frequent event, which is acted on without another turn of the loop."""
+        with self._lock:
+            self.binder.report(node, report, time.monotonic())
+        self._step()
+
+    def close(self) -> None:
+        self.closed = True
+        with self._lock:
+            self._admit()
+            tasks = [future._task for future in self.futures_within(None)]
+            for task in tasks:
+                task.end(CANCELLED)
+            self._stepped.notify_all()
+        self._follow([Cancel(tasks)])
+        if self._timer:
+            self._timer[1].cancel()
+
+    def abandon(self) -> None:
+        """Something unforeseen has been raised on the loop. Leave no future waiting on it."""
+        text = f"Pilotage has hit a fault of its own. Please report it:\n{traceback.format_exc()}"
+        logger.error(text)
+        self.closed = True
+        self._carry_out(Fail([f._task for f in self.futures_within(None)], PilotageError, text))
+
+    def _admit(self) -> None:
+        if count := len(self._inbox):
+            take = self._inbox.popleft
+            tasks = [take() for _ in range(count)]
+            self.binder.submit(tasks, time.monotonic())
+            for observer in self.observers:
+                observer.submitted(tasks)
+
+    def _step(self) -> None:
+        self._awake = False
+        if self.closed:
+            return
+        try:
+            with self._lock:
+                self._admit()
+                instructions = self.binder.decide(time.monotonic())
+                self._stepped.notify_all()
+            self._follow(instructions)
+            self._set_timer(self.binder.waiting.next_review)
+        except Exception:
+            self.abandon()
+
+    def _set_timer(self, due: float) -> None:
+        if due == math.inf or (self._timer and self._timer[0] <= due):
+            return
+        if self._timer:
+            self._timer[1].cancel()
+        self._timer = due, self.thread.loop.call_later(due - time.monotonic(), self._ring)
+
+    def _ring(self) -> None:
+        self._timer = None
+        self._step()
+
+    def _follow(self, instructions: list[Instruction]) -> None:
+        # Messages first, so that the agents are at work while results are unpickled.
+        for instruction in instructions:
+            if type(instruction) is Send and (link := self.links.get(instruction.node)):
+                link.send(instruction.message)
+        for instruction in instructions:
+            self._carry_out(instruction)
+        for observer in self.observers:
+            observer.decided(instructions)
+
+    def _carry_out(self, instruction: Instruction) -> None:
+        match instruction:
+            case Resolve():
+                self._resolve(instruction)
+            case Fail(tasks, error, text):
+                self._settle_each(tasks, lambda future: future._settle(None, error(text)))
+            case Cancel(tasks):
+                self._settle_each(tasks, Future._settle_cancelled)
+            case Warn(text):
+                logger.warning(text)
+
+    def _settle_each(self, tasks: list[Task], settle: Callable[[Future[Any]], bool]) -> None:
+        for task in tasks:
+            future = self.pending.get(task.number)
+            if future is not None and settle(future):
+                self.callbacks.put(future._invoke_callbacks)
+            self.pending.pop(task.number, None)
+
+    def _resolve(self, resolve: Resolve) -> None:
+        pending = self.pending
+        for task, outcome in zip(resolve.tasks, resolve.outcomes, strict=True):
+            future, result, error = pending[task.number], None, None
+            try:
+                if type(outcome) is bytes:
+                    result = pickle.loads(outcome)
+                elif isinstance(outcome, Failure):
+                    error = outcome.exception()
+                else:
+                    result = payloads.load(outcome)
+            except BaseException as problem:
+                error = with_note(
+                    problem, f"Raised by unpickling the result of {task.function.name}."
+                )
+            if future._settle(result, error):
+                self.callbacks.put(future._invoke_callbacks)
+            del pending[task.number]

@@ -1,0 +1,1 @@
+"""Getting a pilot's job started somewhere, and hearing what became of it."""
