@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+export PATH := $(BIN):$(PATH)
+# Every pilot starts Python afresh, which is slow without cached byte-code.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/core
+	pilotage demo
+
+test: $(VENV)/test
+	pytest $(ARGS)
+
+lint: $(VENV)/test
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+bench: $(VENV)/bench
+	python -m benchmarks $(ARGS)
+
+$(VENV)/bin/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+
+$(VENV)/core: pyproject.toml | $(VENV)/bin/uv
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/test: pyproject.toml | $(VENV)/bin/uv
+	$(INSTALL) --editable '.[mpi,ray,opencl,cuda,notebook]' --group test --group lint
+	touch $@
+
+$(VENV)/bench: $(VENV)/test
+	$(INSTALL) --group bench
+	touch $@

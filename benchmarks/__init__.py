@@ -1,0 +1,1 @@
+"""Pilotage beside its peers, in one run. See docs/performance.md."""

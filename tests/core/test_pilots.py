@@ -1,0 +1,140 @@
+import os
+import signal
+import stat
+
+import psutil
+import pytest
+
+import pilotage
+from helpers import PATIENCE, Gate, gather, is_gone, until, where
+
+
+@pytest.fixture
+def session():
+    with pilotage.Session({"unmatched_timeout": "never"}) as session:
+        yield session
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path)
+
+
+def test_round_robin_deals_at_submit_and_skips_pilots_that_cannot_fit(session):
+    small, large, other = (session.submit_pilot(cores=n) for n in (2, 8, 2))
+    ex = session.executor("round_robin")
+    futures = [ex.submit(where) for _ in range(4)] + [ex.options(cores=8).submit(where)] * 2
+    expected = [pilot.id for pilot in (small, large, other, small, large, large)]
+    assert [future.pilot_id for future in futures] == expected
+    assert gather(futures) == expected
+
+    assert gather([session.executor(pilots=[other]).submit(where)]) == [other.id]
+    assert [pilot.id for pilot in session.pilots] == ["pilot.0000", "pilot.0001", "pilot.0002"]
+
+
+def test_a_pinned_task_waits_for_its_pilot_and_close_cancels_the_rest(session):
+    ex = session.executor()
+    late, never = (ex.options(pilot=name).submit(where) for name in ("late", "never"))
+    assert "'never'" in str(never.explain()) and never.state == "waiting"
+    pilot = session.submit_pilot(id="late", cores=1)
+    assert late.result(PATIENCE) == "late"
+    family = psutil.Process(int(pilot.job_id)).children(recursive=True)
+    session.close()
+    assert never.cancelled() and pilot.state == "cancelled"
+    assert is_gone(int(pilot.job_id)) and all(is_gone(process.pid) for process in family)
+    with pytest.raises(RuntimeError, match="closed"):
+        session.submit_pilot()
+
+
+def test_backfill_leaves_work_for_a_pilot_that_comes_later(session, gate):
+    first = session.submit_pilot(cores=2)
+    futures = [session.executor("backfill").submit(gate, n) for n in range(6)]
+    gate.wait_for(2)
+    assert [future.pilot_id for future in futures] == [first.id] * 2 + [None] * 4
+    second = session.submit_pilot(cores=2)
+    gate.wait_for(4)
+    gate.open()
+    assert gather(futures)[2:4] == [second.id] * 2
+
+
+def test_a_killed_pilot_costs_a_restart_and_leaves_no_process(session, gate):
+    doomed = session.submit_pilot(cores=2)
+    once = session.executor().options(restarts=0)
+    moved, lost, unstarted = session.executor().submit(gate), once.submit(gate), once.submit(gate)
+    runners = [pid for _, pid in gate.wait_for(2)]
+    os.kill(int(doomed.job_id), signal.SIGKILL)
+    with pytest.raises(pilotage.PilotLostError, match="SIGKILL"):
+        lost.result(PATIENCE)
+    assert doomed.state == "failed"
+    until(lambda: all(map(is_gone, runners)))
+    gate.open()
+    other = session.submit_pilot(cores=1)
+    assert gather([moved, unstarted]) == [other.id] * 2
+
+
+def test_signals_that_end_a_job_are_not_the_tasks_fault(session, gate):
+    doomed = session.submit_pilot(cores=1)
+    future = session.executor().submit(gate)
+    [(_, runner)] = gate.wait_for(1)
+    os.kill(int(doomed.job_id), signal.SIGTERM)
+    until(lambda: doomed.state == "draining")
+    os.kill(runner, signal.SIGTERM)
+    until(lambda: doomed.state == "done")
+    gate.open()
+    other = session.submit_pilot(cores=1)
+    assert future.result(PATIENCE) == other.id
+
+
+def test_a_drained_pilot_finishes_what_runs_and_exits(session, gate):
+    pilot = session.submit_pilot(cores=1)
+    running, *queued = (session.executor("round_robin").submit(gate, n) for n in range(5))
+    gate.wait_for(1)
+    pilot.drain()
+    assert pilot.state == "draining"
+    gate.open()
+    assert running.result(PATIENCE) == pilot.id
+    until(lambda: pilot.state == "done" and is_gone(int(pilot.job_id)))
+    assert len(gate.arrivals()) == 1
+    other = session.submit_pilot(cores=1)
+    assert gather(queued) == [other.id] * 4
+
+
+def test_walltime_ends_a_pilot_and_then_its_tasks_are_told(gate):
+    with pilotage.Session({"unmatched_timeout": 0}) as session:
+        pilot = session.submit_pilot(cores=1, walltime="2s")
+        ex = session.executor()
+        with pytest.raises(pilotage.UnmatchedError, match=r"1m.*walltime"):
+            ex.options(duration="1m").submit(int).result(PATIENCE)
+        with pytest.raises(pilotage.UnmatchedError, match=r"(?s)no pilots left.*walltime"):
+            ex.submit(gate).result(PATIENCE)
+        assert pilot.state == "done"
+
+
+def test_a_pilot_that_dies_at_the_start_gives_its_code_and_log(tmp_path):
+    site = {"dispatcher": "local", "setup": ["echo no such module >&2", "exit 127"]}
+    config = {"sites": {"bad": site}, "directory": tmp_path / "run", "unmatched_timeout": 0}
+    with pilotage.Session(config) as session:
+        pilot = session.submit_pilot("bad")
+        with pytest.raises(pilotage.PilotFailedError, match=r"(?s)127.*\.log.*no such module"):
+            pilot.wait(PATIENCE)
+        with pytest.raises(pilotage.UnmatchedError, match="no such module"):
+            session.executor().submit(int).result(PATIENCE)
+        assert stat.S_IMODE((tmp_path / "run").stat().st_mode) == 0o700
+        with pytest.raises(pilotage.ConfigError, match="Another session"):
+            pilotage.Session(config)
+
+
+def test_a_queued_pilot_times_out_and_can_be_cancelled():
+    with pilotage.Session({"sites": {"local": {"setup": ["sleep 600"]}}}) as session:
+        pilot = session.submit_pilot(id="slow")
+        with pytest.raises(TimeoutError):
+            pilot.wait(0.05)
+        with pytest.raises(pilotage.ConfigError, match="already"):
+            session.submit_pilot(id="slow")
+        pilot.cancel()
+        assert pilot.state == "cancelled" and is_gone(int(pilot.job_id))
+
+
+def test_an_executor_that_owns_its_session_refuses_the_impossible_at_once():
+    with pilotage.Executor(2) as ex, pytest.raises(pilotage.UnmatchedError, match=r"64.*2"):
+        ex.options(cores=64).submit(int).result(PATIENCE)

@@ -1,0 +1,88 @@
+"""Whole programs, as users write and interrupt them."""
+
+import signal
+
+import psutil
+import pytest
+
+from helpers import PATIENCE, is_gone, run_script, start_script, until
+
+
+def test_functions_of_main_need_no_guard_and_see_current_globals(tmp_path):
+    (tmp_path / "beside.py").write_text("VALUE = 7\n")
+    source = """
+        import pilotage
+        SCALE = 1
+        def helper(): return SCALE
+        def task():
+            import beside
+            return helper() * beside.VALUE
+        with pilotage.Executor(2) as ex:
+            first = ex.submit(task)
+            SCALE = 2
+            second = ex.submit(task)
+            def helper(): return 10
+            print(first.result(), second.result(), ex.submit(task).result())
+    """
+    assert run_script(tmp_path, source, cwd="/") == ("7 14 70\n", "")
+
+
+def test_an_initializer_sets_up_globals_as_in_a_process_pool(tmp_path):
+    source = """
+        import os, pilotage
+        model, state = None, {}
+        def load(name):
+            global model
+            model = name
+            state["pid"] = os.getpid()
+        def task(_): return model, state["pid"]
+        with pilotage.Executor(1, None, load, ["big"], max_tasks_per_child=3) as ex:
+            results = list(ex.map(task, range(9)))
+        print({name for name, _ in results}, len({pid for _, pid in results}))
+        with pilotage.Executor(1, initializer=lambda: 1 / 0) as ex:
+            print(repr(ex.submit(int).exception()))
+    """
+    out, _ = run_script(tmp_path, source)
+    assert out == "{'big'} 3\nZeroDivisionError('division by zero')\n"
+
+
+def test_exit_without_shutdown_lets_tasks_finish(tmp_path):
+    source = """
+        import time, pilotage
+        ex = pilotage.Executor(1)
+        ex.submit(time.sleep, 0.3)
+        ex.submit(print, "last")
+        ex.options(pilot="never").submit(print, "never")
+    """
+    assert run_script(tmp_path, source) == ("last\n", "")
+
+
+def test_a_bare_executor_loads_no_engine_and_opens_no_port(tmp_path):
+    source = """
+        import sys, psutil, pilotage
+        with pilotage.Executor(1) as ex:
+            ex.submit(int).result()
+            print(psutil.Process().net_connections())
+        print(sorted({"dask", "distributed", "ray", "numpy", "mpi4py"} & set(sys.modules)))
+    """
+    (tmp_path / "pilotage.toml").write_text("not read by a bare executor")
+    assert run_script(tmp_path, source) == ("[]\n[]\n", "")
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("config", [None, {"pilots": [{"cores": 2}]}])
+def test_no_process_outlives_the_driver(tmp_path, config, how):
+    source = f"""
+        import signal, pilotage
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pilotage.Executor(2, config={config}) as ex:
+            ex.submit(lambda: sum(range(10**12)))
+            ex.run(["sh", "-c", "(setsid sleep 600 &); touch started; sleep 600"]).result()
+    """
+    with start_script(tmp_path, source) as driver:
+        until((tmp_path / "started").exists)
+        family = psutil.Process(driver.pid).children(recursive=True)
+        assert any(process.name() == "sleep" for process in family)
+        driver.send_signal(how)
+        driver.wait(PATIENCE)
+    until(lambda: all(is_gone(process.pid) for process in family), 10)
