@@ -1,0 +1,1 @@
+"""What people look at: notebook views, progress bars, status tables and the run report."""
