@@ -21,6 +21,11 @@ class Observer:
     def decided(self, instructions: Sequence[Instruction]) -> None:
         """The binder has dealt with new events. There may be no instructions."""
 
+    def graph_task_ran(
+        self, node: Node, name: str, start: float, end: float, error: str | None
+    ) -> None:
+        """A task that Dask scheduled has ended. The times are those of ``time.time``."""
+
     def notified(self, node: Node, name: str, body: Any) -> None:
         """An agent's extension has sent a ``messages.Notice``."""
 
