@@ -1,6 +1,8 @@
 """The variables that tell a task what it has been given."""
 
-from pilotage.config.requests import Request
+import re
+
+from pilotage.config.requests import GPUS, Request
 from pilotage.matching.inventory import Inventory
 
 THREAD_VARIABLES = (
@@ -27,4 +29,7 @@ def task_variables(
     }
     for tag in inventory.units:
         variables[f"_CONDOR_Assigned{tag}"] = ",".join(assigned[tag]) if tag in assigned else None
+        if tag.lower() == GPUS.lower():
+            numbers = (re.sub(r"^CUDA(?=\d+$)", "", id) for id in assigned.get(tag, ()))
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(numbers)
     return tuple((variables | dict(request.env)).items())

@@ -1,12 +1,15 @@
-"""Whether a need could ever be met by a slot, by a pilot, or by a pilot not yet seen."""
+"""Whether a need could ever be met by a slot or by a pilot."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from pilotage.config.pilots import PilotSpec
-from pilotage.config.requests import Need
-from pilotage.matching.slots import Slot
+from pilotage.config.requests import GPUS, Need
+from pilotage.matching.inventory import Inventory
+from pilotage.matching.slots import Slot, slots_of
 
 
 class Match(msgspec.Struct, frozen=True):
@@ -59,12 +62,48 @@ def fits(need: Need, slots: Sequence[Slot]) -> bool:
 
 def unmet_by_spec(need: Need, spec: PilotSpec) -> list[str]:
     """What a pilot of this kind is sure to lack. What it has yet to report may still fit."""
-    unmet = []
-    if spec.cores is not None:
-        per_node = min(spec.cores // need.cores_per_rank, need.ranks_per_node or need.ranks)
-        if per_node * spec.nodes < need.ranks:
-            wanted = need.cores_per_rank * need.ranks
-            unmet.append(
-                f"needs {wanted} cores, and the most on offer is {spec.cores * spec.nodes}"
-            )
-    return unmet
+    slots = slots_of(_at_best(need, spec))
+    nodes = [
+        Slot(replace(s.inventory, node=str(n)), s.index)
+        for n in range(min(spec.nodes, need.ranks))
+        for s in slots
+    ]
+    if fits(need, nodes):
+        return []
+    wanted = need.cores_per_rank * need.ranks
+    if spec.cores and wanted > spec.cores * spec.nodes:
+        return [f"needs {wanted} cores, and the most on offer is {spec.cores * spec.nodes}"]
+    return [f"has too little {tag}" for tag in sorted(slots[0].lacking(need, need.ranks))]
+
+
+def unpromised_by_spec(need: Need, spec: PilotSpec) -> list[str]:
+    """What the need asks for that a pilot of this kind may have, but is not asked to have."""
+    listed = {tag.lower() for tag, _ in spec.resources}
+    unpromised = [tag for tag, _ in need.resources if tag.lower() not in listed]
+    if need.gpus and not spec.gpus and GPUS.lower() not in listed:
+        unpromised.append(GPUS)
+    return unpromised
+
+
+def _at_best(need: Need, spec: PilotSpec) -> Inventory:
+    """A node of this kind that has plenty of whatever the spec leaves open."""
+    parts = spec.static_slots or 1
+    amounts: dict[str, float] = {
+        "memory": spec.memory or need.memory * parts,
+        "disk": need.disk * parts,
+    }
+    units = {}
+    for tag, value in spec.resources:
+        if isinstance(value, tuple):
+            units[tag.lower()] = value
+        else:
+            amounts[tag.lower()] = value
+    if GPUS.lower() not in amounts | units:
+        plenty = math.ceil(need.gpus) * need.ranks * parts
+        amounts[GPUS.lower()] = plenty if spec.gpus is None else spec.gpus
+    for tag, amount in need.resources if spec.resource_config else ():
+        if tag.lower() not in units:
+            amounts.setdefault(tag.lower(), amount * parts)
+    cores = spec.cores or need.cores_per_rank * need.ranks * parts
+    devices = dict.fromkeys(spec.accelerators, (need.core_group or 0) * parts)
+    return Inventory("", "", cores, amounts, units, {}, devices, spec.static_slots)
