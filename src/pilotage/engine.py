@@ -4,9 +4,10 @@ Engines are found by entry point, in the group ``pilotage.engines``. Everything 
 ``Engine.serve`` and ``Engine.dask_client`` is called on an event loop, and must not block it.
 """
 
-from collections.abc import Callable, Mapping
+import importlib.util
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import msgspec
 
@@ -16,6 +17,9 @@ from pilotage.errors import ConfigError
 
 if TYPE_CHECKING:
     from pilotage.session import Session
+    from pilotage.sites.dispatcher import Dispatcher
+
+RAY_IS_MISSING = "The Ray engine needs Ray. Install the extra: pip install 'pilotage[ray]'."
 
 
 class Link(Protocol):
@@ -68,6 +72,26 @@ class Engine(Protocol):
     @staticmethod
     def serve(ticket: Ticket) -> int:
         """The whole life of one node's agent, in the pilot's job. Returns the exit code."""
+
+
+@runtime_checkable
+class ClusterEngine(Protocol):
+    """An engine with more to it: one address for every site, and nodes of its own to offer."""
+
+    def expect(self, sites: Collection[Site]) -> None:
+        """Hear, before the first ``contact``, of all the sites that pilots may come from."""
+
+    async def expand(self, spec: PilotSpec) -> list[PilotSpec]:
+        """The pilots, one at least, that a spec for the cluster's own site stands for."""
+
+    def dispatcher(self) -> "Dispatcher":
+        """The dispatcher of that site, which runs agents on the cluster's nodes."""
+
+
+def require_engine(name: str) -> None:
+    """Fail early, and without importing it, if the library behind an engine is missing."""
+    if name == "ray" and importlib.util.find_spec("ray") is None:
+        raise ConfigError(RAY_IS_MISSING)
 
 
 def load_engine(name: str) -> type[Engine]:
