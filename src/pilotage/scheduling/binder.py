@@ -152,7 +152,11 @@ class Binder:
             return False
         self.suspend(pilot)
         for batch in reversed(list(pilot.batches.values())):
-            self._finish(batch, now, interrupted=batch.may_have_started(batch.tasks[0]))
+            for task in () if batch.reserving else batch.tasks:
+                self._mark_run(task)
+            # A stalled task may have started since the last news. Only restarts=0 needs certainty.
+            unstarted = batch.reserving or (batch.stalled and batch.spec.request.restarts > 0)
+            self._finish(batch, now, interrupted=not unstarted)
         return True
 
     def report(self, node: Node, report: messages.Report, now: float) -> None:
@@ -252,11 +256,8 @@ class Binder:
             for view, _ in batch.placement[1:]:
                 self._instructions.append(Send(view.node, messages.Release(batch.id)))
         tasks, batch.tasks = batch.tasks, []
-        if interrupted:
-            for task in tasks:
-                self._mark_run(task)
-            if not self._restart(tasks[0], pilot):
-                del tasks[0]
+        if interrupted and not self._restart(tasks[0], pilot):
+            del tasks[0]
         self._requeue(tasks, now)
         self._stop_if_drained(pilot)
 
@@ -267,6 +268,7 @@ class Binder:
     def _restart(self, task: Task, pilot: PilotRecord) -> bool:
         allowed = task.spec.request.restarts
         task.restarts += 1
+        self._mark_run(task)
         if task.restarts <= allowed or self._unwanted.get(task) is FAILED:
             return True
         self._unwanted.pop(task, None)

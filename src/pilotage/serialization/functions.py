@@ -46,10 +46,11 @@ def name_of(function: object) -> str:
 class Fingerprint:
     """The bindings that a callable's pickle depends on, if all of them hold immutable objects."""
 
-    __slots__ = ("_cells", "_entries", "_functions", "_seen")
+    __slots__ = ("_cells", "_entries", "_functions", "_seen", "_sizes")
 
     def __init__(self) -> None:
-        self._functions: list[tuple[types.FunctionType, object, object, object, int]] = []
+        self._functions: list[tuple[types.FunctionType, object, object, object]] = []
+        self._sizes: list[tuple[dict[str, Any], int]] = []
         self._entries: list[tuple[dict[str, Any], str, object]] = []
         self._cells: list[tuple[types.CellType, object]] = []
         self._seen: set[int] = set()
@@ -60,13 +61,15 @@ class Fingerprint:
         return fingerprint if fingerprint._cover(function) else None
 
     def holds(self) -> bool:
-        for function, code, defaults, kwdefaults, attributes in self._functions:
+        for function, code, defaults, kwdefaults in self._functions:
             if (
                 function.__code__ is not code
                 or function.__defaults__ is not defaults
                 or function.__kwdefaults__ is not kwdefaults
-                or len(function.__dict__) != attributes
             ):
+                return False
+        for table, size in self._sizes:
+            if len(table) != size:
                 return False
         for namespace, name, value in self._entries:
             if namespace.get(name, _MISSING) is not value:
@@ -84,27 +87,29 @@ class Fingerprint:
         if kind is functools.partial:
             return (
                 self._cover((value.func, *value.args))
-                and self._cover_entries(value.keywords, value.keywords)
-                and self._cover_entries(vars(value), vars(value))
+                and self._cover_table(value.keywords)
+                and self._cover_table(vars(value))
             )
         return kind is types.FunctionType and self._cover_function(value)
 
     def _cover_function(self, function: types.FunctionType) -> bool:
         names, rebinds_closure = _inspect(function.__code__)
-        kwdefaults, attributes = function.__kwdefaults__, vars(function)
-        self._functions.append(
-            (function, function.__code__, function.__defaults__, kwdefaults, len(attributes))
-        )
+        kwdefaults = function.__kwdefaults__
+        self._functions.append((function, function.__code__, function.__defaults__, kwdefaults))
         cells = [(cell, _contents(cell)) for cell in function.__closure__ or ()]
         self._cells += cells
         return (
             not rebinds_closure
             and self._cover(function.__defaults__)
             and all(self._cover(value) for _, value in cells)
-            and self._cover_entries(kwdefaults or {}, kwdefaults or ())
-            and self._cover_entries(attributes, attributes)
+            and (kwdefaults is None or self._cover_table(kwdefaults))
+            and self._cover_table(vars(function))
             and self._cover_entries(function.__globals__, names)
         )
+
+    def _cover_table(self, table: dict[str, Any]) -> bool:
+        self._sizes.append((table, len(table)))
+        return self._cover_entries(table, table)
 
     def _cover_entries(self, namespace: dict[str, Any], names: Iterable[str]) -> bool:
         entries = [(namespace, name, namespace.get(name, _MISSING)) for name in names]
