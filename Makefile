@@ -21,7 +21,7 @@ lint: $(VENV)/test
 	lint-imports
 
 bench: $(VENV)/bench
-	python -m benchmarks $(ARGS)
+	tests/isolated python -m benchmarks $(ARGS)
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
