@@ -6,13 +6,16 @@ export PATH := $(BIN):$(PATH)
 # Every pilot starts Python afresh, which is slow without cached byte-code.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-ray lint bench
 
 demo: $(VENV)/core
 	pilotage demo
 
 test: $(VENV)/test
 	pytest $(ARGS)
+
+test-ray: $(VENV)/test
+	tests/isolated pytest tests/ray_engine $(ARGS)
 
 lint: $(VENV)/test
 	ruff check .

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pilotage.pilot import Pilot
     from pilotage.session import Session
     from pilotage.task_context import context
+    from pilotage.views.progress import progress
 
 __all__ = [
     "ConfigError",
@@ -38,6 +39,7 @@ __all__ = [
     "UnmatchedError",
     "context",
     "needs",
+    "progress",
     "run",
 ]
 
@@ -48,6 +50,7 @@ _HOMES = {
     "Session": "session",
     "context": "task_context",
     "needs": "config.rules",
+    "progress": "views.progress",
     "run": "commands",
 }
 

@@ -27,7 +27,7 @@ from pilotage.driver.futures import Future, Scope
 from pilotage.driver.surroundings import current_folder, own_import_path
 from pilotage.errors import ConfigError
 from pilotage.messages import Setup
-from pilotage.scheduling.tasks import FAILED, Route, Task, TaskSpec
+from pilotage.scheduling.tasks import Route, Task, TaskSpec
 from pilotage.serialization.failures import with_note
 from pilotage.serialization.functions import Function, name_of
 from pilotage.serialization.payloads import dump_arguments
@@ -234,10 +234,10 @@ class Executor(concurrent.futures.Executor):
     def _failed(self, fn: object, error: Exception) -> Future[Any]:
         function = Function(-1, name_of(fn), b"", reusable=False)
         task = Task(self._coordinator.next_number(), self._base, function, b"")
-        task.end(FAILED)
         future: Future[Any] = Future(task, self._scope)
         note = f"{function.name} or one of its arguments cannot be pickled, so it was not sent."
-        future._settle(None, with_note(error, note))
+        with_note(error, note)
+        self._coordinator.refuse(future, error)
         return future
 
 

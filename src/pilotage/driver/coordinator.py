@@ -29,7 +29,7 @@ from pilotage.matching.explain import Explanation
 from pilotage.scheduling.binder import Binder
 from pilotage.scheduling.instructions import Cancel, Fail, Instruction, Resolve, Send, Warn
 from pilotage.scheduling.pilots import Node
-from pilotage.scheduling.tasks import CANCELLED, WAITING, Task
+from pilotage.scheduling.tasks import CANCELLED, FAILED, WAITING, Task
 from pilotage.serialization import payloads
 from pilotage.serialization.failures import Failure, with_note
 
@@ -69,6 +69,19 @@ class Coordinator:
             self.pending.pop(task.number, None)
             future._settle_cancelled()
             raise RuntimeError("cannot schedule new futures after shutdown")
+
+    def refuse(self, future: Future[Any], error: Exception) -> None:
+        """Fail a task that could not even be sent."""
+
+        def tell_observers() -> None:
+            for observer in self.observers:
+                observer.submitted([future._task])
+                observer.decided([Fail([future._task], type(error), str(error))])
+
+        future._task.end(FAILED)
+        future._settle(None, error)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self.thread.loop.call_soon_threadsafe(tell_observers)
 
     def call(self, action: Callable[[], T]) -> T:
         """Run ``action`` on the loop, as an event, after the tasks already submitted."""
@@ -171,7 +184,7 @@ class Coordinator:
         text = f"Pilotage has hit a fault of its own. Please report it:\n{traceback.format_exc()}"
         logger.error(text)
         self.closed = True
-        self._carry_out(Fail([f._task for f in self.futures_within(None)], PilotageError, text))
+        self._follow([Fail([f._task for f in self.futures_within(None)], PilotageError, text)])
 
     def _admit(self) -> None:
         if count := len(self._inbox):
@@ -248,6 +261,9 @@ class Coordinator:
             except BaseException as problem:
                 error = with_note(
                     problem, f"Raised by unpickling the result of {task.function.name}."
+                )
+                resolve.outcomes[resolve.tasks.index(task)] = Failure(
+                    None, f"{type(problem).__name__}: {problem}"
                 )
             if future._settle(result, error):
                 self.callbacks.put(future._invoke_callbacks)

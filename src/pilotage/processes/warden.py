@@ -64,6 +64,8 @@ class _Warden:
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         for number in (*END_SIGNALS, signal.SIGHUP, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
+        # The owner may have signals blocked, as a Ray worker does, and children would inherit that.
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
     def serve(self, owner: int) -> None:

@@ -18,9 +18,11 @@ Placement = list[tuple[SlotView, Lease]]
 
 
 class Batch:
-    __slots__ = ("id", "placement", "recalled", "shares", "spec", "stalled", "tasks")
+    __slots__ = ("id", "placement", "recalled", "shares", "since", "spec", "stalled", "tasks")
 
-    def __init__(self, id: int, spec: TaskSpec, tasks: list[Task], placement: Placement) -> None:
+    def __init__(
+        self, id: int, spec: TaskSpec, tasks: list[Task], placement: Placement, now: float
+    ) -> None:
         self.id = id
         self.spec = spec
         #: Those that have not finished or come back yet, in order.
@@ -29,6 +31,8 @@ class Batch:
         #: The slots after the first whose agents have reserved their part.
         self.shares: list[Share] = []
         self.stalled = self.recalled = False
+        #: When its first task began, as far as the driver knows.
+        self.since = now
         pilot_id = placement[0][0].pilot.id
         for task in tasks:
             task.queue, task.batch, task.state, task.pilot_id = None, self, BOUND, pilot_id

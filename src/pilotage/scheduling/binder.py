@@ -12,7 +12,15 @@ from pilotage.config.pilots import PilotSpec
 from pilotage.errors import PilotLostError, TaskKilledError
 from pilotage.matching.explain import Explanation
 from pilotage.scheduling.batches import Batch, Placement, Timings
-from pilotage.scheduling.instructions import Cancel, Fail, Instruction, Resolve, Send
+from pilotage.scheduling.instructions import (
+    Cancel,
+    Fail,
+    Instruction,
+    Interrupted,
+    Resolve,
+    Send,
+    Withdrawn,
+)
 from pilotage.scheduling.outlook import Outlook
 from pilotage.scheduling.pilots import FINAL, Node, PilotRecord, PilotState
 from pilotage.scheduling.placement import Placer
@@ -32,17 +40,21 @@ class Binder:
         self._stalled: dict[int, Batch] = {}
         #: Tasks at an agent that must not run (again) if they come back, with the state to end in.
         self._unwanted: dict[Task, str] = {}
+        self._withdrawn: list[Task] = []
         self._instructions: list[Instruction] = []
 
     def decide(self, now: float) -> list[Instruction]:
         self._instructions += self.waiting.review(now)
         for backlog, placement in self.placer.round(now):
-            self._bind(backlog, placement)
+            self._bind(backlog, placement, now)
         for batch in list(self._stalled.values()):
             backlog, node = self.waiting.backlog_for(batch.spec), batch.placement[0][0].node
             if self.placer.has_room_elsewhere(backlog, node, now):
                 del self._stalled[batch.id]
                 self._recall(batch, now)
+        if self._withdrawn:
+            self._instructions.append(Withdrawn(self._withdrawn))
+            self._withdrawn = []
         instructions, self._instructions = self._instructions, []
         return instructions
 
@@ -61,6 +73,7 @@ class Binder:
             return
         if task.batch is None:
             task.end(CANCELLED)
+            self._withdrawn.append(task)
         elif not task.batch.may_have_started(task):
             self._unwanted.setdefault(task, CANCELLED)
             self._recall(task.batch, now)
@@ -163,6 +176,7 @@ class Binder:
         batch = node.pilot.batches.get(report.batch)
         if batch is None:  # Its pilot was given up for lost, and its tasks have moved on.
             return
+        batch.since = now if report.outcomes else now - report.seconds
         if count := len(report.outcomes):
             finished, batch.tasks = batch.tasks[:count], batch.tasks[count:]
             self._timings.observe(finished, report.seconds)
@@ -198,14 +212,14 @@ class Binder:
 
     # The life of a batch.
 
-    def _bind(self, backlog: Backlog, placement: Placement) -> None:
+    def _bind(self, backlog: Backlog, placement: Placement, now: float) -> None:
         queue = backlog.queues.first()
         assert queue is not None
         need, pilot = backlog.need, placement[0][0].pilot
         cores = self.placer.cores if backlog.pilots is None else pilot.cores()
         fair_share = math.ceil(queue.size * need.cores_per_rank * need.ranks / cores)
         tasks = self._timings.take(queue, fair_share)
-        batch = Batch(next(self._batch_ids), queue.spec, tasks, placement)
+        batch = Batch(next(self._batch_ids), queue.spec, tasks, placement, now)
         pilot.batches[batch.id] = batch
         self.placer.take(batch.id, placement)
         # All its slots are taken at once here, so two tasks never wait for each other's.
@@ -228,14 +242,14 @@ class Binder:
     def _settle(self, batch: Batch, tasks: list[Task], report: messages.Report, now: float) -> None:
         ended: list[Task] = []
         outcomes: list[Outcome] = []
-        again: list[Task] = []
+        retried: list[tuple[Task, Failure]] = []
         for task, outcome in zip(tasks, report.outcomes, strict=True):
             state: str = DONE
             if type(outcome) is Failure:
                 if outcome.retryable and task.retries < batch.spec.request.retries:
                     task.retries += 1
                     self._mark_run(task)
-                    again.append(task)
+                    retried.append((task, outcome))
                     continue
                 state = FAILED
             task.state, task.batch, task.arguments = state, None, b""
@@ -243,9 +257,11 @@ class Binder:
             outcomes.append(outcome)
         for task in ended if self._unwanted else ():
             self._unwanted.pop(task, None)
-        view, lease = batch.placement[0]
-        self._instructions.append(Resolve(ended, outcomes, view.node, lease, report.seconds))
-        self._requeue(again, now)
+        self._instructions.append(
+            Resolve(ended, outcomes, batch.placement, report.seconds, retried)
+        )
+        if retried:
+            self._requeue([task for task, _ in retried], now)
 
     def _finish(self, batch: Batch, now: float, *, interrupted: bool = False) -> None:
         pilot = batch.placement[0][0].pilot
@@ -256,8 +272,10 @@ class Binder:
             for view, _ in batch.placement[1:]:
                 self._instructions.append(Send(view.node, messages.Release(batch.id)))
         tasks, batch.tasks = batch.tasks, []
-        if interrupted and not self._restart(tasks[0], pilot):
-            del tasks[0]
+        if interrupted:
+            self._instructions.append(Interrupted(tasks[0], batch.placement, now - batch.since))
+            if not self._restart(tasks[0], pilot):
+                del tasks[0]
         self._requeue(tasks, now)
         self._stop_if_drained(pilot)
 

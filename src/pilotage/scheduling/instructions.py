@@ -1,12 +1,14 @@
 """What the binder asks its shell to do."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
-from pilotage.matching.slots import Lease
 from pilotage.messages import ToAgent
+from pilotage.scheduling.batches import Placement
 from pilotage.scheduling.pilots import Node
 from pilotage.scheduling.tasks import Task
-from pilotage.serialization.failures import Outcome
+from pilotage.serialization.failures import Failure, Outcome
 
 
 class Send(Struct):
@@ -19,10 +21,11 @@ class Resolve(Struct):
 
     tasks: list[Task]
     outcomes: list[Outcome]
-    #: The slot in which they ran, one after another, and for how long in all; if they ran.
-    node: Node | None = None
-    lease: Lease | None = None
-    seconds: float = 0.0
+    #: Where they ran, one after another, and for how long in all.
+    placement: Placement
+    seconds: float
+    #: Tries within that time that failed, and will be made again.
+    retried: Sequence[tuple[Task, Failure]] = ()
 
 
 class Fail(Struct):
@@ -41,4 +44,18 @@ class Warn(Struct):
     text: str
 
 
-Instruction = Send | Resolve | Fail | Cancel | Warn
+class Interrupted(Struct):
+    """For the record only: the end of its pilot cut a running task short."""
+
+    task: Task
+    placement: Placement
+    seconds: float
+
+
+class Withdrawn(Struct):
+    """For the record only: tasks that were cancelled while they waited in the driver."""
+
+    tasks: list[Task]
+
+
+Instruction = Send | Resolve | Fail | Cancel | Warn | Interrupted | Withdrawn
