@@ -12,7 +12,7 @@ from pilotage.driver.surroundings import own_import_path
 from pilotage.messages import Extend
 from pilotage.scheduling.pilots import Node
 from pilotage_dask.addresses import LOOPBACK
-from pilotage_dask.keys import security_from
+from pilotage_dask.keys import security_from, write_key
 
 if TYPE_CHECKING:
     from pilotage.session import Session
@@ -57,3 +57,13 @@ class OwnScheduler(Observer):
         self._coordinator.observers.append(self)
         for node in self._coordinator.links:
             self.node_joined(node)
+
+
+def dask_client(session: "Session") -> Client:
+    """A client of the session's one scheduler, which is started on first use."""
+    for observer in session._coordinator.observers:
+        if isinstance(observer, OwnScheduler):
+            return observer.client()
+    key = session._directory.path / "dask-key.pem"
+    write_key(key)
+    return OwnScheduler(session, str(key)).client()
