@@ -65,3 +65,12 @@ if not TYPE_CHECKING:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def load_ipython_extension(ipython: object) -> None:
+    """``%load_ext pilotage`` sends a notebook's Dask work to the pilots."""
+    importlib.import_module("pilotage_dask.takeover").load_extension()
+
+
+def unload_ipython_extension(ipython: object) -> None:
+    importlib.import_module("pilotage_dask.takeover").unload_extension()

@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import os
+import pkgutil
 import sys
 import threading
 import time
@@ -37,6 +38,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _MAX_SPECS = 4096
+#: What ``dask.compute(scheduler=executor)`` submits. The user's functions are in its arguments.
+_DASK_BATCH = "dask.local.batch_execute_tasks"
 _RUN_SIGNATURE = inspect.signature(commands.run)
 
 
@@ -120,13 +123,18 @@ class Executor(concurrent.futures.Executor):
             raise RuntimeError("cannot schedule new futures after shutdown")
         try:
             function = self._session._functions.get(fn)
-            arguments = dump_arguments(args, kwargs)
         except Exception as error:
             return self._failed(fn, error)
         folder, path, _, specs = self._known
         spec = specs.get(function.id)
         if spec is None or folder != current_folder() or path != sys.path:
+            if function.name == _DASK_BATCH:
+                return _submit_dask_batch(self, *args)
             spec = self._spec_for(fn, function)
+        try:
+            arguments = dump_arguments(args, kwargs)
+        except Exception as error:
+            return self._failed(fn, error)
         task = Task(self._coordinator.next_number(), spec, function, arguments)
         future: Future[T] = Future(task, self._scope)
         self._coordinator.submit(future)
@@ -239,6 +247,11 @@ class Executor(concurrent.futures.Executor):
         with_note(error, note)
         self._coordinator.refuse(future, error)
         return future
+
+
+def _submit_dask_batch(executor: Executor, *args: Any) -> Future[Any]:
+    future: Future[Any] = pkgutil.resolve_name("pilotage_dask.local:submit_batch")(executor, *args)
+    return future
 
 
 def _flush_callbacks(session: Session) -> None:
