@@ -1,10 +1,5 @@
-"""Where the driver listens, and the addresses that agents are told to try."""
+"""Where Dask's servers listen."""
 
-from pilotage.config.sites import Site
+from pilotage.sites.addresses import LOOPBACK, hosts_for
 
-LOOPBACK = "127.0.0.1"
-
-
-def hosts_for(site: Site) -> list[str]:
-    """The driver's addresses that a site's nodes may be able to reach, the likeliest first."""
-    return [LOOPBACK]
+__all__ = ["LOOPBACK", "hosts_for"]

@@ -69,9 +69,7 @@ class Session:
             await self._fleet.start_in_process(own_pilot)
         elif own_pilot:
             await self._fleet.submit(own_pilot)
-        for template in self._settings.pilots:
-            for _ in range(template.count):
-                await self._fleet.submit(template.spec, template.id)
+        await self._fleet.start()
 
     @property
     def pilots(self) -> list[Pilot]:

@@ -14,10 +14,10 @@ from pilotage.processes.warden import END_SIGNALS
 class Startup:
     """Looks at the node, which may block or fail, before there is a link to serve."""
 
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: Ticket, node: str | None = None) -> None:
         self._site = ticket.site
         self._deadline = time.monotonic() + (ticket.spec.walltime or math.inf)
-        self.inventory = discover(ticket.pilot_id, socket.gethostname(), ticket.spec)
+        self.inventory = discover(ticket.pilot_id, node or socket.gethostname(), ticket.spec)
 
     def start(self, link: Link) -> Agent:
         return Agent(link, self.inventory, self._site, self._deadline - time.monotonic())

@@ -9,7 +9,8 @@ import msgspec
 
 from pilotage.config import checks, expressions
 from pilotage.config.requests import ACCELERATORS, MAX_CORES, refuse_reserved_tags
-from pilotage.config.units import parse_size, parse_time, parse_walltime
+from pilotage.config.sites import label
+from pilotage.config.units import parse_size, parse_time_or_never, parse_walltime
 from pilotage.errors import ConfigError
 
 
@@ -18,6 +19,8 @@ class PilotSpec(msgspec.Struct, frozen=True, cache_hash=True):
 
     site: str = "local"
     nodes: int = 1
+    #: No number was asked for, so a site that is a fixed set of nodes gives all of them.
+    every_node: bool = True
     cores: int | None = None
     memory: int | None = None
     gpus: int | None = None
@@ -41,7 +44,11 @@ class PilotTemplate(msgspec.Struct, frozen=True):
     id: str | None = None
     count: int = 1
     max_count: int | None = None
-    idle_timeout: float = 60.0
+    idle_timeout: float | None = None
+
+    @property
+    def idle_seconds(self) -> float:
+        return 60.0 if self.idle_timeout is None else self.idle_timeout
 
 
 def _pilot_id(value: object) -> str:
@@ -80,8 +87,8 @@ PILOT_KEYWORDS: dict[str, checks.Check[Any]] = {
     "memory": parse_size,
     "gpus": checks.count(0),
     "walltime": functools.partial(checks.positive_time, parse=parse_walltime),
-    "queue": checks.text,
-    "account": checks.text,
+    "queue": label,
+    "account": label,
     "resources": _resources,
     "resource_config": checks.path,
     "static_slots": checks.count(1, MAX_CORES),
@@ -93,7 +100,7 @@ PILOT_KEYWORDS: dict[str, checks.Check[Any]] = {
 _TEMPLATE_KEYS = {
     "count": checks.count(0),
     "max_count": checks.count(0),
-    "idle_timeout": parse_time,
+    "idle_timeout": parse_time_or_never,
 }
 
 
@@ -108,6 +115,7 @@ def parse_template(entry: object) -> PilotTemplate:
 
 def _template(checked: Mapping[str, Any]) -> PilotTemplate:
     given = checks.without_defaults(checked)
+    given["every_node"] = "nodes" not in given
     spec = PilotSpec(**{key: given.pop(key) for key in PilotSpec.__struct_fields__ if key in given})
     template = PilotTemplate(spec, **given)
     if template.max_count is not None and template.max_count < template.count:

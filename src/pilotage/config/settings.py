@@ -1,7 +1,6 @@
 """A session's whole configuration, and where it is found."""
 
 import codecs
-import math
 import os
 import tomllib
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from pilotage.config import checks
 from pilotage.config.pilots import PilotTemplate, parse_template
 from pilotage.config.rules import Rule, parse_rule
 from pilotage.config.sites import BUILT_IN_SITES, Site, parse_sites
-from pilotage.config.units import parse_time
+from pilotage.config.units import parse_time_or_never
 from pilotage.errors import ConfigError, suggest
 
 T = TypeVar("T")
@@ -49,10 +48,6 @@ def _version(value: object) -> int:
     return version
 
 
-def _time_or_never(value: object) -> float:
-    return math.inf if str(value).lower() == "never" else parse_time(value)
-
-
 def _entries(parse: checks.Check[T]) -> checks.Check[tuple[T, ...]]:
     def check(value: object) -> tuple[T, ...]:
         if isinstance(value, Mapping):
@@ -66,7 +61,7 @@ def _entries(parse: checks.Check[T]) -> checks.Check[tuple[T, ...]]:
 _KEYS: dict[str, checks.Check[Any]] = {
     "version": _version,
     "engine": checks.one_of("dask", "ray"),
-    "unmatched_timeout": _time_or_never,
+    "unmatched_timeout": parse_time_or_never,
     "directory": checks.path,
     "sites": parse_sites,
     "pilots": _entries(parse_template),

@@ -1,11 +1,19 @@
 """Where pilots can be sent."""
 
+import functools
+import math
+import os
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from pilotage.config import checks
-from pilotage.errors import ConfigError
+from pilotage.config.units import parse_time_or_never
+from pilotage.errors import ConfigError, suggest
+
+BATCH_DISPATCHERS = ("slurm", "lsf", "condor", "condor-g", "sge", "pbs")
 
 
 class Site(msgspec.Struct, frozen=True):
@@ -17,9 +25,31 @@ class Site(msgspec.Struct, frozen=True):
     python: str | None = None
     interface: str | None = None
     mpi_launcher: tuple[str, ...] = ()
+    shell: str = "sh"
+    file_list: str = "paths"
+    start_timeout: float | None = None
+    queue: str | None = None
+    account: str | None = None
+    submit_args: tuple[str, ...] = ()
+    grid_resource: str | None = None
+    #: Each file server's folder, with the name of its LSF resource.
+    file_servers: tuple[tuple[str, str], ...] = ()
+    #: The members of a composite.
+    sites: tuple[str, ...] = ()
+    chooser: str = "round_robin"
+    weights: tuple[float, ...] = ()
+
+    def script_command(self, script: os.PathLike[str]) -> list[str]:
+        """The command that runs a pilot's script."""
+        return [*(["/bin/csh", "-f"] if self.shell == "csh" else ["/bin/sh"]), os.fspath(script)]
 
 
-def _launcher(value: object) -> tuple[str, ...]:
+def label(value: object) -> str:
+    """The name of a queue or an account, which is often all digits."""
+    return str(value) if type(value) is int else checks.text(value)
+
+
+def _words(value: object) -> tuple[str, ...]:
     import shlex
 
     if isinstance(value, str):
@@ -27,29 +57,108 @@ def _launcher(value: object) -> tuple[str, ...]:
             return tuple(shlex.split(checks.text(value)))
         except ValueError as error:
             raise ConfigError(f"{value!r} cannot be split into words: {error}.") from None
-    return checks.list_of(checks.text)(value)
+    return checks.list_of(label)(value)
+
+
+def _lines(value: object) -> tuple[str, ...]:
+    lines = checks.list_of(lambda line: line)([value] if isinstance(value, str) else value)
+    return tuple(checks.text(line) for line in lines if line != "")
+
+
+def _python(value: object) -> str:
+    return os.path.expanduser(checks.text_or_path(value))
+
+
+def _start_timeout(value: object) -> float | None:
+    seconds = checks.positive_time(value, parse_time_or_never)
+    return None if seconds == math.inf else seconds
+
+
+def _file_servers(value: object) -> tuple[tuple[str, str], ...]:
+    servers = {}
+    for folder, resource in checks.table(value).items():
+        if not os.path.isabs(checks.text_or_path(folder)):
+            raise ConfigError(f'{folder!r} is not a full path. Write {{ "/nfs/data01" = "sd1" }}.')
+        if not re.fullmatch(r"[A-Za-z_]\w*", checks.text(resource), re.ASCII):
+            raise ConfigError(f"{resource!r} is not the name of an LSF resource, such as 'sd1'.")
+        servers[os.path.normpath(folder)] = resource
+    return tuple(servers.items())
 
 
 _KEYS: dict[str, checks.Check[Any]] = {
-    "dispatcher": checks.one_of("local"),
-    "setup": checks.list_of(checks.text),
-    "python": checks.text_or_path,
+    "dispatcher": checks.one_of("local", *BATCH_DISPATCHERS, "composite"),
+    "setup": _lines,
+    "python": _python,
     "interface": checks.text,
-    "mpi_launcher": _launcher,
+    "mpi_launcher": _words,
+    "shell": checks.one_of("sh", "csh"),
+    "file_list": checks.one_of("paths", "rootd", "xrootd"),
+    "start_timeout": _start_timeout,
+    "queue": label,
+    "account": label,
+    "submit_args": _words,
+    "grid_resource": checks.text,
+    "file_servers": _file_servers,
+    "sites": checks.list_of(checks.text),
+    "chooser": checks.one_of("round_robin", "first", "weighted", "least_queued"),
+    "weights": checks.list_of(checks.amount),
 }
+#: Keys that mean something to some dispatchers only.
+_ONLY_FOR = {
+    "grid_resource": ("condor-g",),
+    "file_servers": ("lsf", "condor-g"),
+    **dict.fromkeys(("sites", "chooser", "weights"), ("composite",)),
+}
+_COMPOSITE_KEYS = {"dispatcher", "sites", "chooser", "weights", "start_timeout"}
 
-BUILT_IN_SITES = {"local": Site("local", "local")}
+BUILT_IN_SITES = {name: Site(name, name) for name in ("local", "allocation", "ray")}
 
 
 def parse_sites(value: object) -> dict[str, Site]:
     sites = dict(BUILT_IN_SITES)
     for name, entry in checks.table(value).items():
-        given = checks.without_defaults(
-            checks.within(name, lambda table: checks.keywords(table, _KEYS, "key"), entry)
-        )
-        if name in BUILT_IN_SITES:
-            given.setdefault("dispatcher", BUILT_IN_SITES[name].dispatcher)
-        if "dispatcher" not in given:
-            raise ConfigError(f'{name}: a site needs a dispatcher, as in dispatcher = "slurm".')
-        sites[name] = Site(name, **given)
+        sites[name] = checks.within(checks.text(name), functools.partial(_site, name), entry)
+    for site in sites.values():
+        _check_members(site, sites, ())
     return sites
+
+
+def _site(name: str, entry: object) -> Site:
+    given = checks.without_defaults(checks.keywords(entry, _KEYS, "key"))
+    if name in BUILT_IN_SITES:
+        given.setdefault("dispatcher", name)
+    if "dispatcher" not in given:
+        raise ConfigError('a site needs a dispatcher, as in dispatcher = "slurm".')
+    site = Site(name, **given)
+    for key in given:
+        if site.dispatcher not in _ONLY_FOR.get(key, [site.dispatcher]):
+            raise ConfigError(f"{key} is only for the dispatcher {' or '.join(_ONLY_FOR[key])}.")
+        if site.dispatcher == "composite" and key not in _COMPOSITE_KEYS:
+            raise ConfigError(f"a composite has no {key}. Set it on each of its sites.")
+    if site.dispatcher == "condor-g" and not site.grid_resource:
+        raise ConfigError('condor-g needs a grid_resource, as in grid_resource = "batch slurm".')
+    if site.dispatcher == "composite":
+        _check_composite(site)
+    return site
+
+
+def _check_composite(site: Site) -> None:
+    if not site.sites:
+        raise ConfigError('a composite needs members, as in sites = ["hpc", "local"].')
+    if len(set(site.sites)) < len(site.sites):
+        raise ConfigError('sites lists one twice. To favour it, use chooser = "weighted".')
+    if site.weights and site.chooser != "weighted":
+        raise ConfigError('weights need chooser = "weighted".')
+    if site.chooser == "weighted" and not (len(site.weights) == len(site.sites) and any(site.weights)):
+        raise ConfigError(
+            f"weights must have a number for each of the {len(site.sites)} sites, not all of them 0."
+        )
+
+
+def _check_members(site: Site, sites: Mapping[str, Site], within: tuple[str, ...]) -> None:
+    if site.name in within:
+        raise ConfigError(f"{site.name} contains itself: {' > '.join((*within, site.name))}.")
+    for member in site.sites:
+        if member not in sites:
+            raise ConfigError(f"{site.name}: unknown site {member!r}.{suggest(member, sites)}")
+        _check_members(sites[member], sites, (*within, site.name))

@@ -42,6 +42,10 @@ def parse_time(value: object) -> float:
     return seconds
 
 
+def parse_time_or_never(value: object) -> float:
+    return math.inf if str(value).strip().lower() == "never" else parse_time(value)
+
+
 def parse_walltime(value: object) -> float:
     """Seconds, refusing the forms that batch systems read in different ways."""
     if re.fullmatch(rf"({_NUMBER})(:\d+)?", str(value).strip()):

@@ -66,6 +66,7 @@ class Connection:
             ):
                 self.link.send(messages.Stop())
                 return
+            pilot.lifetime = min(pilot.lifetime, hello.seconds_left)
             self.node = binder.join(pilot, hello, time.monotonic())
             self._coordinator.links[self.node] = self.link
         for observer in self._coordinator.observers:

@@ -1,4 +1,4 @@
-"""A session's pilots: their jobs, their agents' links, and how each one ends. On the loop."""
+"""A session's pilots: their states, their agents' links, and how each one ends. On the loop."""
 
 import asyncio
 import contextlib
@@ -10,30 +10,32 @@ import time
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
-import msgspec
-
 from pilotage import messages
 from pilotage.agent.agent import HEARTBEAT_SECONDS
 from pilotage.config.pilots import PilotSpec
 from pilotage.config.settings import Settings
 from pilotage.config.sites import Site
+from pilotage.config.units import format_time
 from pilotage.driver import inprocess
+from pilotage.driver.autoscaler import Autoscaler
 from pilotage.driver.connection import Connection
 from pilotage.driver.coordinator import Coordinator
-from pilotage.driver.directory import RunDirectory, describe_log, write_private
-from pilotage.engine import Engine, Link, Ticket, load_engine
-from pilotage.errors import ConfigError, SubmitError
+from pilotage.driver.directory import RunDirectory
+from pilotage.driver.jobs import Job, Jobs
+from pilotage.engine import ClusterEngine, Engine, Link, load_engine
+from pilotage.errors import ConfigError
 from pilotage.scheduling.pilots import FINAL, PilotRecord, PilotState
-from pilotage.sites.dispatcher import Dispatcher, PilotJob
-from pilotage.sites.local import LocalDispatcher
+from pilotage.sites.dispatcher import Dispatcher
 
 logger = logging.getLogger("pilotage")
 
 #: An agent that misses this many heartbeats is lost. Counting them, not seconds, forgives the
 #: time for which the driver itself was suspended.
 _SILENT_BEATS = 15
-#: How long an agent has to leave by itself, and a site has to say why a job ended.
+#: How long an agent has to leave by itself, and its last messages have to arrive.
 _GRACE_SECONDS = 3.0
+#: A pilot that is still queued after this long is worth one warning.
+_LONG_QUEUE_SECONDS = 120.0
 
 
 class Fleet:
@@ -48,23 +50,29 @@ class Fleet:
         self.changed = threading.Condition()
         self.connections: set[Connection] = set()
         self._engine: Engine | None = None
-        self._dispatchers: dict[str, Dispatcher] = {}
-        self._jobs: dict[PilotRecord, PilotJob] = {}
-        self._job_ends: dict[PilotRecord, asyncio.Future[str]] = {}
         self._chores: set[asyncio.Task[Any]] = set()
         self._ids = (f"pilot.{number:04d}" for number in itertools.count())
         self._watch: asyncio.TimerHandle | None = None
         self._closed = False
+        self.jobs = Jobs(self)
+        self.autoscaler = Autoscaler(self)
+
+    async def start(self) -> None:
+        """Submit the pilots that the configuration lists."""
+        for template in self.settings.pilots:
+            await self.autoscaler.add_pool(template)
 
     async def engine(self) -> Engine:
         if self._engine is None:
             self._engine = load_engine(self.settings.engine)(self.directory.path, self.accept)
+            if isinstance(self._engine, ClusterEngine):
+                self._engine.expect(self.settings.sites.values())
         return self._engine
 
     def add_site(self, site: Site, dispatcher: Dispatcher) -> None:
         """A site that no configuration can describe, such as the other ranks of an MPI job."""
         self.settings.sites[site.name] = site
-        self._dispatchers[site.name] = dispatcher
+        self.jobs.dispatchers[site.name] = dispatcher
 
     def accept(self, link: Link) -> Connection:
         connection = Connection(self, link)
@@ -76,9 +84,25 @@ class Fleet:
 
     async def submit(self, spec: PilotSpec, id: str | None = None) -> PilotRecord:
         """Return once the site has taken the job."""
-        self.settings.site(spec.site)
-        pilot = self._register(spec, id)
-        await self.start_chore(self._submit(pilot))
+        return (await self.submit_all(spec, id))[0]
+
+    async def submit_all(self, spec: PilotSpec, id: str | None = None) -> list[PilotRecord]:
+        """Submit all the pilots that a spec stands for. The id goes to the first."""
+        pilots: list[PilotRecord] = []
+        for each in await self.jobs.expand(spec):
+            pilots.append(self._register(each, None if pilots else id))
+            await self.start_chore(self._submit(pilots[-1], warn=False))
+        return pilots
+
+    def request(self, spec: PilotSpec) -> PilotRecord:
+        """Submit a pilot in the background. If its site refuses it, it fails."""
+
+        async def submit() -> None:
+            with contextlib.suppress(Exception):  # The pilot's reason has it.
+                await self._submit(pilot, warn=True)
+
+        pilot = self._register(spec, None)
+        self.start_chore(submit())
         return pilot
 
     async def start_in_process(self, spec: PilotSpec) -> PilotRecord:
@@ -127,6 +151,17 @@ class Fleet:
             drained = pilot.state is PilotState.DRAINING and not pilot.batches
             self.end(pilot, PilotState.DONE, pilot.reason if drained else farewell.reason)
 
+    def job_ended(self, pilot: PilotRecord, job: Job, how: str) -> None:
+        def fail() -> None:
+            if pilot.state not in FINAL:
+                self.end(pilot, PilotState.FAILED, job.with_log(how))
+
+        # While an agent's link is open, its last results and its farewell may still be on it.
+        if self.connections_of(pilot):
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, fail)
+        else:
+            fail()
+
     def start_chore(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run something that ``close`` must wait for."""
         chore = asyncio.create_task(work)
@@ -145,8 +180,7 @@ class Fleet:
         ]
         await asyncio.gather(*self._chores, return_exceptions=True)
         await self._remove(cancelled)
-        for dispatcher in self._dispatchers.values():
-            await dispatcher.close()
+        await self.jobs.close()
         if self._engine:
             await self._engine.close()
 
@@ -161,45 +195,38 @@ class Fleet:
         self.announce(pilot)
         return pilot
 
-    async def _submit(self, pilot: PilotRecord) -> None:
-        site = self.settings.site(pilot.site)
-        files = (
-            self.directory.pilot_file(pilot.number, pilot.id, s) for s in ("json", "sh", "log")
-        )
-        ended = self._job_ends[pilot] = asyncio.get_running_loop().create_future()
-        ended.add_done_callback(lambda _: self._job_ended(pilot, ended.result()))
+    async def _submit(self, pilot: PilotRecord, *, warn: bool) -> None:
         try:
-            job = self._jobs[pilot] = PilotJob(pilot.id, pilot.spec, os.getcwd(), *files)
-            contact = dict(await (await self.engine()).contact(site))
-            ticket = Ticket(pilot.id, pilot.spec, site, self.settings.engine, contact)
-            write_private(job.ticket, msgspec.json.encode(ticket))
-            write_private(job.log, b"")
-            if site.name not in self._dispatchers:
-                self._dispatchers[site.name] = LocalDispatcher(site)
-            pilot.job_id = await self._dispatchers[site.name].submit(job, ended.set_result)
+            await self.jobs.submit(pilot)
         except Exception as error:
-            self._mark_ended(
-                pilot, PilotState.FAILED, f"it could not be submitted: {error}", warn=False
-            )
-            if isinstance(error, OSError):
-                raise SubmitError(f"{pilot.id} could not be submitted: {error}") from error
+            reason = f"it could not be submitted: {error}"
+            self._mark_ended(pilot, PilotState.FAILED, reason, warn=warn)
             raise
+        self.announce(pilot)
+        call_later = asyncio.get_running_loop().call_later
+        call_later(_LONG_QUEUE_SECONDS, self._mention_wait, pilot)
+        if timeout := self.jobs.start_timeout(pilot):
+            call_later(timeout, self._stop_waiting, pilot, timeout)
         if not self._watch:
             self._check_heartbeats()
 
-    def _job_ended(self, pilot: PilotRecord, how: str) -> None:
-        # While an agent's link is open, its last results and its farewell may still be on it.
-        if pilot.state is PilotState.QUEUED:
-            self.end(pilot, PilotState.FAILED, f"{how}. {describe_log(self._jobs[pilot].log)}")
+    def _mention_wait(self, pilot: PilotRecord) -> None:
+        if pilot.state is PilotState.QUEUED and pilot is self._first_queued(pilot.site):
+            logger.warning("%s is still queued at %s. %s", pilot.id, pilot.site, pilot.reason)
+
+    def _first_queued(self, site: str) -> PilotRecord:
+        pilots = self.pilots.values()
+        return next(p for p in pilots if p.state is PilotState.QUEUED and p.site == site)
+
+    def _stop_waiting(self, pilot: PilotRecord, timeout: float) -> None:
+        if pilot.state is PilotState.QUEUED and (job := self.jobs.of(pilot)):
+            late = f"it did not start within its site's start_timeout of {format_time(timeout)}"
+            self.end(pilot, PilotState.FAILED, job.with_log(f"{late}. {pilot.reason}".strip()))
 
     async def _investigate(self, pilot: PilotRecord, reason: str) -> None:
         """An agent has gone without a word. Its site may know why."""
-        if pilot in self._jobs:
-            with contextlib.suppress(TimeoutError):
-                reason = await asyncio.wait_for(
-                    asyncio.shield(self._job_ends[pilot]), _GRACE_SECONDS
-                )
-            reason = f"{reason}. {describe_log(self._jobs[pilot].log)}"
+        if job := self.jobs.of(pilot):
+            reason = job.with_log(await job.verdict() or reason)
         self.end(pilot, PilotState.FAILED, reason)
 
     def _mark_ended(
@@ -223,9 +250,7 @@ class Fleet:
                     await connection.ended.wait()
         for connection in connections:
             connection.link.close()
-        for name, dispatcher in list(self._dispatchers.items()):
-            job_ids = [p.job_id for p in pilots if p.site == name and p.job_id and p in self._jobs]
-            await dispatcher.cancel(job_ids)
+        await self.jobs.cancel(pilots)
 
     def _check_heartbeats(self) -> None:
         for connection in list(self.connections):

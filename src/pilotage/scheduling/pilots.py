@@ -51,6 +51,8 @@ class PilotRecord:
         #: False once it is known to be on its way out, even if the cause is not known yet.
         self.accepting = True
         self.deadline = math.inf
+        #: The seconds of walltime that were left when its agents joined.
+        self.lifetime = math.inf
         self.nodes: dict[str, Node] = {}
         self.views: list[SlotView] = []
         self.batches: dict[int, Batch] = {}

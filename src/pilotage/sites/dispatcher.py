@@ -1,33 +1,67 @@
-"""What the fleet needs from a site."""
+"""What the fleet needs from a site. Everything here is called on the session's loop."""
 
-from collections.abc import Callable, Sequence
+import abc
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import msgspec
 
 from pilotage.config.pilots import PilotSpec
+from pilotage.config.sites import Site
 
 
 class PilotJob(msgspec.Struct, frozen=True):
     pilot_id: str
     spec: PilotSpec
-    #: The folder in which the job starts.
+    #: The folder in which the agent starts.
     folder: str
+    #: Holds an ``engine.Ticket`` by the time the job is submitted.
     ticket: Path
     script: Path
     log: Path
+    file_list: Path
+
+    @classmethod
+    def beside(cls, log: Path, pilot_id: str, spec: PilotSpec, site: Site, folder: str) -> Self:
+        """A job whose other files are named after its log."""
+        ticket, script, file_list = map(log.with_suffix, (".json", f".{site.shell}", ".list"))
+        return cls(pilot_id, spec, folder, ticket, script, log, file_list)
+
+    @property
+    def name(self) -> str:
+        """A name that every batch system accepts, whatever the pilot's id."""
+        return "pilotage-" + self.script.stem.replace("+", "_")
 
 
-#: Hears how a job ended, as a phrase such as "its job exited with code 1".
-OnEnd = Callable[[str], None]
+class JobEvents(Protocol):
+    """Hears what a site says of one job."""
+
+    def waiting(self, reason: str) -> None:
+        """Why no agent has joined yet, as a sentence."""
+
+    def ended(self, how: str) -> None:
+        """How the job ended, as a phrase such as "its job exited with code 1"."""
 
 
-class Dispatcher(Protocol):
-    async def submit(self, job: PilotJob, on_end: OnEnd) -> str:
+class Dispatcher(abc.ABC):
+    #: How long the site may take to say why a job has ended.
+    verdict_seconds = 3.0
+
+    async def resolve(self, spec: PilotSpec) -> PilotSpec:
+        """What a spec comes to here. A site that is a fixed set of nodes fills in ``nodes``."""
+        return spec
+
+    @abc.abstractmethod
+    async def submit(self, job: PilotJob, events: JobEvents) -> str:
         """Return the job's id, or raise ``SubmitError``."""
 
+    @abc.abstractmethod
     async def cancel(self, job_ids: Sequence[str]) -> None:
         """End these jobs, if they have not ended."""
 
-    async def close(self) -> None: ...
+    def expect_news(self) -> None:  # noqa: B027
+        """A job has probably just ended. A site that has to be asked should be asked soon."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Its jobs have all been cancelled."""

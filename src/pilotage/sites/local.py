@@ -3,26 +3,30 @@
 import asyncio
 from collections.abc import Sequence
 
+from pilotage.config.pilots import PilotSpec
 from pilotage.config.sites import Site
 from pilotage.errors import SubmitError, describe_exit
 from pilotage.processes.family import Child, Family
-from pilotage.sites.dispatcher import OnEnd, PilotJob
-from pilotage.sites.script import write_script
+from pilotage.sites.dispatcher import Dispatcher, JobEvents, PilotJob
+from pilotage.sites.script import write_job_files
 
 
-class LocalDispatcher:
+class LocalDispatcher(Dispatcher):
     def __init__(self, site: Site) -> None:
         self._site = site
         self._family = Family()
         self._jobs: dict[str, Child] = {}
 
-    async def submit(self, job: PilotJob, on_end: OnEnd) -> str:
-        if job.spec.nodes > 1:
+    async def resolve(self, spec: PilotSpec) -> PilotSpec:
+        if spec.nodes > 1:
             raise SubmitError(f"Site {self._site.name!r} has one node. Submit several pilots.")
-        write_script(self._site, job)
+        return spec
+
+    async def submit(self, job: PilotJob, events: JobEvents) -> str:
+        write_job_files(self._site, job)
         child = self._family.start(
-            ["/bin/sh", str(job.script)],
-            lambda code: on_end(f"its process {describe_exit(code)}"),
+            self._site.script_command(job.script),
+            lambda code: events.ended(f"its process {describe_exit(code)}"),
             log=str(job.log),
         )
         job_id = str(await child.started)

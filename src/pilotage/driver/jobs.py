@@ -1,0 +1,158 @@
+"""Pilots' jobs: their files, their way to a site, and what the site says of them. On the loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from pilotage.config.pilots import PilotSpec
+from pilotage.config.sites import Site
+from pilotage.driver.directory import describe_log, write_private
+from pilotage.engine import ClusterEngine, Ticket
+from pilotage.errors import ConfigError, SubmitError
+from pilotage.scheduling.pilots import FINAL, PilotRecord, PilotState
+from pilotage.sites.catalog import dispatcher_for
+from pilotage.sites.composite import CompositeDispatcher
+from pilotage.sites.dispatcher import Dispatcher, PilotJob
+
+if TYPE_CHECKING:
+    from pilotage.driver.fleet import Fleet
+
+
+class Job:
+    """A pilot's job at the site that is being asked to take it, or that has."""
+
+    def __init__(
+        self, fleet: Fleet, pilot: PilotRecord, files: PilotJob, dispatcher: Dispatcher
+    ) -> None:
+        self.files = files
+        self.dispatcher = dispatcher
+        self._fleet = fleet
+        self._pilot = pilot
+        self._end: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    def waiting(self, reason: str) -> None:
+        if self._pilot.state is PilotState.QUEUED and reason != self._pilot.reason:
+            self._pilot.reason = reason
+            self._fleet.announce(self._pilot)
+
+    def ended(self, how: str) -> None:
+        if not self._end.done():
+            self._end.set_result(how)
+            asyncio.get_running_loop().call_soon(self._fleet.job_ended, self._pilot, self, how)
+
+    async def verdict(self) -> str | None:
+        """How the job ended, if its site says so in good time."""
+        self.dispatcher.expect_news()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.dispatcher.verdict_seconds):
+                return await asyncio.shield(self._end)
+        return None
+
+    def with_log(self, reason: str) -> str:
+        return f"{reason.rstrip('.')}. {describe_log(self.files.log)}"
+
+
+class Jobs:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._settings = fleet.settings
+        self.dispatchers: dict[str, Dispatcher] = {}
+        self._composites: dict[str, CompositeDispatcher] = {}
+        self._jobs: dict[PilotRecord, Job] = {}
+        self._submissions: dict[PilotRecord, asyncio.Event] = {}
+        #: For each pilot, the composites that it went through and the site that it came to.
+        self._routes: dict[PilotRecord, tuple[str, ...]] = {}
+
+    def of(self, pilot: PilotRecord) -> Job | None:
+        return self._jobs.get(pilot)
+
+    async def resolve(self, spec: PilotSpec) -> PilotSpec:
+        site = self._settings.site(spec.site)
+        if site.dispatcher == "composite":
+            return spec
+        return await (await self._dispatcher(site)).resolve(spec)
+
+    async def expand(self, spec: PilotSpec) -> list[PilotSpec]:
+        """The pilots that a spec stands for: one, or one for each node of a Ray cluster."""
+        spec = await self.resolve(spec)
+        if self._settings.site(spec.site).dispatcher == "ray":
+            return await (await self._cluster()).expand(spec)
+        return [spec]
+
+    async def submit(self, pilot: PilotRecord) -> None:
+        self._submissions[pilot] = over = asyncio.Event()
+        try:
+            await self._submit_to(pilot, (), pilot.spec.site)
+        finally:
+            over.set()
+            del self._submissions[pilot]
+
+    def start_timeout(self, pilot: PilotRecord) -> float | None:
+        timeouts = (self._settings.site(name).start_timeout for name in self._routes[pilot][::-1])
+        return next(filter(None, timeouts), None)
+
+    async def cancel(self, pilots: Sequence[PilotRecord]) -> None:
+        job_ids: dict[Dispatcher, list[str]] = {}
+        for pilot in pilots:
+            if pilot in self._submissions:
+                await self._submissions[pilot].wait()
+            if pilot.job_id and pilot in self._jobs:
+                job_ids.setdefault(self._jobs[pilot].dispatcher, []).append(pilot.job_id)
+        await asyncio.gather(*(dispatcher.cancel(ids) for dispatcher, ids in job_ids.items()))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(dispatcher.close() for dispatcher in self.dispatchers.values()))
+
+    async def _submit_to(self, pilot: PilotRecord, through: tuple[str, ...], name: str) -> None:
+        site = self._settings.site(name)
+        self._routes[pilot] = route = (*through, name)
+        if site.dispatcher == "composite":
+            composite = self._composites.setdefault(name, CompositeDispatcher(site))
+            attempt = functools.partial(self._submit_to, pilot, route)
+            await composite.submit(attempt, self._queued_by_site())
+            return
+        dispatcher = await self._dispatcher(site)
+        spec = await dispatcher.resolve(pilot.spec)
+        contact = dict(await (await self._fleet.engine()).contact(site))
+        if pilot.state in FINAL:
+            return
+        stem = self._fleet.directory.pilot_file(pilot.number, pilot.id, "log")
+        asked, pilot.spec = pilot.spec, spec
+        try:
+            files = PilotJob.beside(stem, pilot.id, spec, site, os.getcwd())
+            ticket = Ticket(pilot.id, spec, site, self._settings.engine, contact)
+            write_private(files.ticket, msgspec.json.encode(ticket))
+            write_private(files.log, b"")
+            job = self._jobs[pilot] = Job(self._fleet, pilot, files, dispatcher)
+            pilot.site = name
+            pilot.job_id = await dispatcher.submit(files, job)
+        except Exception as error:
+            self._jobs.pop(pilot, None)
+            pilot.spec, pilot.site = asked, asked.site
+            if isinstance(error, OSError):
+                raise SubmitError(f"{pilot.id} could not be submitted: {error}") from error
+            raise
+
+    def _queued_by_site(self) -> Counter[str]:
+        queued = (route for p, route in self._routes.items() if p.state is PilotState.QUEUED)
+        return Counter(name for route in queued for name in route)
+
+    async def _dispatcher(self, site: Site) -> Dispatcher:
+        cluster = await self._cluster() if site.dispatcher == "ray" else None
+        if site.name not in self.dispatchers:
+            self.dispatchers[site.name] = cluster.dispatcher() if cluster else dispatcher_for(site)
+        return self.dispatchers[site.name]
+
+    async def _cluster(self) -> ClusterEngine:
+        engine = await self._fleet.engine()
+        if not isinstance(engine, ClusterEngine):
+            raise ConfigError('The site "ray" needs engine = "ray".')
+        return engine

@@ -1,0 +1,49 @@
+"""How much work a pilot can take at once, which decides how many to request."""
+
+from pilotage.config.pilots import PilotSpec
+from pilotage.config.requests import GPUS, Need
+from pilotage.matching.explain import Offer
+from pilotage.matching.match import match, unpromised_by_spec
+from pilotage.matching.slots import Slot
+
+#: A pilot of unknown size is taken to be huge, so that one is requested, and not many.
+_PLENTY = 10**9
+
+
+def has_gpus(spec: PilotSpec) -> bool:
+    return bool(_asked_for(spec).get(GPUS.lower()))
+
+
+def tasks_at_once(need: Need, offer: Offer) -> int:
+    """How many such tasks an empty pilot could run together, given that one fits."""
+    if offer.slots:
+        return max(1, sum(_fill(need, slot) for slot in offer.slots))
+    spec = offer.spec
+    if spec.cores is None or unpromised_by_spec(need, spec):
+        return _PLENTY
+    wanted = {
+        "cpus": need.cores_per_rank * need.ranks,
+        "memory": need.memory,
+        GPUS.lower(): need.gpus * need.ranks,
+        **{tag.lower(): amount for tag, amount in need.resources},
+    }
+    held = _asked_for(spec)
+    per_node = min(held[tag] // size for tag, size in wanted.items() if size and tag in held)
+    return max(1, spec.nodes * int(min(per_node, spec.static_slots or per_node)))
+
+
+def _asked_for(spec: PilotSpec) -> dict[str, float]:
+    """What each node is to have, by lower-case tag."""
+    amounts = {"cpus": spec.cores, "memory": spec.memory, GPUS.lower(): spec.gpus}
+    return {tag: amount for tag, amount in amounts.items() if amount} | {
+        tag.lower(): len(held) if isinstance(held, tuple) else held for tag, held in spec.resources
+    }
+
+
+def _fill(need: Need, slot: Slot) -> int:
+    if match(need, slot).ranks < need.ranks:
+        return 0
+    empty = slot.emptied()
+    while lease := empty.find(need, need.ranks):
+        empty.take(lease)
+    return empty.leases

@@ -1,0 +1,260 @@
+"""Pilots on demand: which to request for the tasks that wait, and which to let go."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+import msgspec
+
+from pilotage.config.pilots import PilotSpec, PilotTemplate
+from pilotage.config.requests import Need
+from pilotage.config.units import format_time
+from pilotage.matching.explain import Offer, could_fit
+from pilotage.matching.match import unpromised_by_spec
+from pilotage.scheduling.capacity import has_gpus, tasks_at_once
+from pilotage.scheduling.outlook import Outlook
+from pilotage.scheduling.pilots import FINAL, PilotRecord, PilotState
+
+#: The wait after each failure in a row. One more failure, and the kind is paused.
+RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0)
+#: The first pause. Each later one is twice as long, so waiting tasks are told in the end.
+PAUSE_SECONDS = 600.0
+#: A pilot that was active for this long has worked, even if it was given nothing to do.
+_PROVEN_SECONDS = 60.0
+
+
+class Waiting(msgspec.Struct, frozen=True):
+    """Tasks with one need, for which no pilot has room."""
+
+    need: Need
+    count: int
+    #: The ids of the only pilots that they may use, or ``None`` for all.
+    pilots: frozenset[str] | None = None
+
+
+class _Member:
+    def __init__(self, now: float) -> None:
+        self.submitted = self.last_needed = now
+        self.active_since = math.inf
+        self.proven = self.released = False
+
+
+class Pool:
+    """The pilots of one template."""
+
+    def __init__(self, template: PilotTemplate) -> None:
+        self.template = template
+        #: This many are kept up, with work or without.
+        self.minimum = 0
+        #: Requests stop at this many.
+        self.maximum = template.max_count or 0
+        #: Idle pilots are released down to this many.
+        self.floor = template.count if template.max_count or template.idle_timeout is None else 0
+        #: Pilots beyond this many are released at once.
+        self.ceiling = math.inf
+        self.members: dict[PilotRecord, _Member] = {}
+        self.failures = 0
+        self.failed_at = self.resume_at = -math.inf
+        self.last_failure = ""
+
+    def resize(self, minimum: int, maximum: int) -> None:
+        self.minimum = self.floor = minimum
+        self.maximum = self.ceiling = maximum
+
+    def adopt(self, pilot: PilotRecord, now: float) -> None:
+        self.members[pilot] = _Member(now)
+
+    def live(self) -> list[PilotRecord]:
+        """A pilot that drains does not count, so that its successor can queue meanwhile."""
+        return [pilot for pilot in self.members if pilot.accepting]
+
+    @property
+    def elastic(self) -> bool:
+        return self.maximum > 0 or len(self.members) > self.floor
+
+    def is_paused(self, now: float) -> bool:
+        return self.failures > len(RETRY_SECONDS) and now < self.resume_at
+
+    def headroom(self, now: float) -> int:
+        """How many may be requested now. After a failure, one at a time tries its luck."""
+        live = self.live()
+        if self.failures and (
+            now < self.resume_at
+            or any(self.members[pilot].submitted >= self.failed_at for pilot in live)
+        ):
+            return 0
+        return max(0, min(self.maximum - len(live), 1 if self.failures else self.maximum))
+
+    def describe_pause(self) -> str:
+        return (
+            f"No more pilots are requested from {self.template.spec.site} for "
+            f"{format_time(self.resume_at - self.failed_at)}, as {self.failures} tries in a row "
+            f"came to nothing. The last: {self.last_failure}"
+        )
+
+    def review(self, busy: Collection[str], now: float) -> None:
+        """Learn from what has become of the members."""
+        for pilot, member in list(self.members.items()):
+            if pilot.state is PilotState.QUEUED:
+                continue
+            if pilot.nodes and member.active_since == math.inf:
+                member.active_since = member.last_needed = now
+            working = bool(pilot.batches) or pilot.id in busy
+            if working:
+                member.last_needed = now
+            if not member.proven and (working or now >= member.active_since + _PROVEN_SECONDS):
+                member.proven, self.failures = True, 0
+            if pilot.state in FINAL:
+                del self.members[pilot]
+                if not (member.proven or member.released or pilot.state is PilotState.CANCELLED):
+                    self._count_failure(pilot, member, now)
+
+    def _count_failure(self, pilot: PilotRecord, member: _Member, now: float) -> None:
+        self.last_failure = f"{pilot.id} ({pilot.state}): {pilot.reason}"
+        if self.failures and member.submitted < self.failed_at:
+            return  # Pilots that were submitted together are one try.
+        pauses = self.failures - len(RETRY_SECONDS)
+        delay = PAUSE_SECONDS * 2**pauses if pauses >= 0 else RETRY_SECONDS[self.failures]
+        self.failures += 1
+        self.failed_at, self.resume_at = now, now + delay
+
+
+class Plan(msgspec.Struct):
+    #: A pool for each pilot to submit.
+    requests: list[Pool] = []
+    #: Pilots to drain, each with the reason.
+    releases: list[tuple[PilotRecord, str]] = []
+
+
+class _Supply:
+    """Pilots of one kind that have room, or soon will."""
+
+    def __init__(self, offer: Offer, pool: Pool | None = None, headroom: int = 0) -> None:
+        self.offer = offer
+        self.pool = pool
+        #: How many more of them may be requested.
+        self.headroom = headroom
+        #: In pilots. A task takes the fraction of one that it would fill.
+        self.room = 0.0
+
+
+class Scaler:
+    def __init__(self, pilots: dict[str, PilotRecord], outlook: Outlook) -> None:
+        self.pools: list[Pool] = []
+        self._pilots = pilots
+        self._outlook = outlook
+
+    def requestable(self, now: float) -> tuple[list[PilotSpec], list[str]]:
+        """The kinds that a task may hope for, and why it may not hope for the others."""
+        pools = [pool for pool in self.pools if pool.maximum]
+        return (
+            [pool.template.spec for pool in pools if not pool.is_paused(now)],
+            [pool.describe_pause() for pool in pools if pool.is_paused(now)],
+        )
+
+    def decide(self, waiting: Sequence[Waiting], busy: Collection[str], now: float) -> Plan:
+        """``busy`` has the ids of the pilots that have been in use since the last call."""
+        plan = Plan()
+        for pool in self.pools:
+            pool.review(busy, now)
+            plan.releases += self._releases(pool, waiting, busy, now)
+        if any(pool.headroom(now) for pool in self.pools):
+            plan.requests += self._requests(waiting, busy, now)
+        return plan
+
+    def _requests(
+        self, waiting: Sequence[Waiting], busy: Collection[str], now: float
+    ) -> Iterator[Pool]:
+        existing = self._existing(busy, now)
+        kinds = [
+            _Supply(self._outlook.offer_of_kind(pool.template.spec), pool, pool.headroom(now))
+            for pool in self.pools
+            if pool.maximum and not pool.is_paused(now)
+        ]
+        for kind in kinds:
+            assert kind.pool
+            short = max(0, min(kind.headroom, kind.pool.minimum - len(kind.pool.live())))
+            kind.room, kind.headroom = short, kind.headroom - short
+            yield from [kind.pool] * short
+        choices = [
+            (tasks, _suitable(tasks.need, [*existing, *kinds]))
+            for tasks in waiting
+            if tasks.pilots is None
+        ]
+        # Those with the fewest places to go choose first.
+        for tasks, supplies in sorted(choices, key=lambda choice: len(choice[1])):
+            yield from _cover(tasks, supplies)
+
+    def _existing(self, busy: Collection[str], now: float) -> list[_Supply]:
+        """A busy pilot has no room, but it shows that the work has somewhere to go."""
+        supplies: dict[object, _Supply] = {}
+        for pilot in self._pilots.values():
+            if pilot.accepting:
+                key = pilot.spec if pilot.state is PilotState.QUEUED else pilot
+                if key not in supplies:
+                    supplies[key] = _Supply(self._outlook.offer_of(pilot, now))
+                supplies[key].room += not (pilot.batches or pilot.id in busy)
+        return list(supplies.values())
+
+    def _releases(
+        self, pool: Pool, waiting: Sequence[Waiting], busy: Collection[str], now: float
+    ) -> Iterator[tuple[PilotRecord, str]]:
+        live = pool.live()
+        if len(live) <= pool.floor:
+            return
+        timeout, left = pool.template.idle_seconds, len(live)
+        for pilot in live:
+            if pool.members[pilot].last_needed < now and self._is_awaited(pilot, waiting, now):
+                pool.members[pilot].last_needed = now
+
+        def worth(pilot: PilotRecord) -> tuple[bool, bool, int]:
+            working = bool(pilot.batches) or pilot.id in busy
+            return pilot.state is PilotState.ACTIVE, working, -pilot.number
+
+        for pilot in sorted(live, key=worth):
+            idle = now - pool.members[pilot].last_needed
+            if left > pool.ceiling:
+                reason = "it was scaled down"
+            elif left > pool.floor and idle > timeout:
+                reason = f"it was not needed for {format_time(timeout)}"
+            else:
+                continue
+            left -= 1
+            pool.members[pilot].released = True
+            yield pilot, reason
+
+    def _is_awaited(self, pilot: PilotRecord, waiting: Sequence[Waiting], now: float) -> bool:
+        offer = self._outlook.offer_of(pilot, now)
+        return any(
+            (tasks.pilots is None or pilot.id in tasks.pilots) and could_fit(tasks.need, offer)
+            for tasks in waiting
+        )
+
+
+def _suitable(need: Need, supplies: list[_Supply]) -> list[_Supply]:
+    """Those worth waiting for, the plainest first."""
+    fitting = [each for each in supplies if could_fit(need, each.offer)]
+    sure = [s for s in fitting if s.offer.slots or not unpromised_by_spec(need, s.offer.spec)]
+    chosen = sure or fitting
+    if not need.gpus and any(not has_gpus(each.offer.spec) for each in chosen):
+        chosen = [s for s in chosen if s.pool is None or not has_gpus(s.offer.spec)]
+    return sorted(chosen, key=lambda each: len(each.offer.spec.resources))
+
+
+def _cover(tasks: Waiting, supplies: list[_Supply]) -> Iterator[Pool]:
+    """Use up the room that there is, and then request pilots for the tasks that are left."""
+    left = float(tasks.count)
+    for may_request in False, True:
+        for supply in supplies:
+            if not (supply.room or (may_request and supply.headroom)):
+                continue
+            each = tasks_at_once(tasks.need, supply.offer)
+            if may_request and supply.pool:
+                more = min(supply.headroom, math.ceil(left / each))
+                supply.headroom -= more
+                supply.room += more
+                yield from [supply.pool] * more
+            served = min(left, supply.room * each)
+            supply.room = max(0.0, supply.room - served / each)
+            left = round(left - served, 6)
+            if not left:
+                return
