@@ -57,6 +57,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in ("accel", "classad"):
+            return importlib.import_module(f"pilotage.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'pilotage' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"pilotage.{_HOMES[name]}"), name)
