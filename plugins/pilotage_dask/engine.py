@@ -5,7 +5,6 @@ for each task. A scheduler and workers are started only when somebody asks for a
 """
 
 import asyncio
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,7 +23,6 @@ from pilotage_dask.link import CommLink
 
 if TYPE_CHECKING:
     from pilotage.session import Session
-    from pilotage_dask.scheduler import OwnScheduler
 
 _CONNECT_SECONDS = 10
 
@@ -35,8 +33,6 @@ class DaskEngine:
         self.key = directory / "key.pem"
         write_key(self.key)
         self._listeners: dict[str, asyncio.Future[Listener]] = {}
-        self._scheduler: OwnScheduler | None = None
-        self._scheduler_lock = threading.Lock()
 
     async def contact(self, site: Site) -> Mapping[str, Any]:
         arguments = security_from(str(self.key)).get_listen_args("scheduler")
@@ -49,11 +45,9 @@ class DaskEngine:
         return {"addresses": addresses, "key": str(self.key)}
 
     def dask_client(self, session: "Session") -> Client:
-        from pilotage_dask.scheduler import OwnScheduler
+        from pilotage_dask.scheduler import dask_client
 
-        with self._scheduler_lock:
-            self._scheduler = self._scheduler or OwnScheduler(session, str(self.key))
-        return self._scheduler.client()
+        return dask_client(session)
 
     async def close(self) -> None:
         for starting in self._listeners.values():

@@ -35,7 +35,9 @@ def find_allocation(env: Environment, system: str | None = None) -> Allocation |
             try:
                 return read(env)
             except (OSError, ValueError) as error:
-                raise ConfigError(f"The variables of this {name} job cannot be read: {error}") from None
+                raise ConfigError(
+                    f"The variables of this {name} job cannot be read: {error}"
+                ) from None
     return None
 
 

@@ -149,9 +149,11 @@ def _check_composite(site: Site) -> None:
         raise ConfigError('sites lists one twice. To favour it, use chooser = "weighted".')
     if site.weights and site.chooser != "weighted":
         raise ConfigError('weights need chooser = "weighted".')
-    if site.chooser == "weighted" and not (len(site.weights) == len(site.sites) and any(site.weights)):
+    if site.chooser == "weighted" and not (
+        len(site.weights) == len(site.sites) and any(site.weights)
+    ):
         raise ConfigError(
-            f"weights must have a number for each of the {len(site.sites)} sites, not all of them 0."
+            f"weights must have a number for each of the {len(site.sites)} sites, not all 0."
         )
 
 

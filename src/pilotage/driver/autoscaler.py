@@ -69,7 +69,7 @@ class Autoscaler(Observer):
     def decided(self, instructions: Sequence[Instruction]) -> None:
         for instruction in instructions:
             if type(instruction) is Resolve:
-                self._busy.add(instruction.node.pilot.id)
+                self._busy.add(instruction.placement[0][0].pilot.id)
 
     def _start(self) -> None:
         if self._timer:
@@ -91,7 +91,7 @@ class Autoscaler(Observer):
 
     def _scale(self, now: float) -> None:
         busy, self._busy = self._busy, set()
-        waiting = []
+        waiting: list[Waiting] = []
         for workload in self._workloads:
             busy.update(workload.busy())
             waiting += (

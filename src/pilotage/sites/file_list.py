@@ -9,7 +9,9 @@ from pilotage.errors import SubmitError
 from pilotage.sites.dispatcher import PilotJob
 
 _XROOTD_PORT = "1094"
-_ON_HOST = re.compile(r"(?P<scheme>x?root://)?(?P<host>[\w.-]+)(?::(?P<port>\d+))?(?(scheme)/?|:)(?P<path>/.*)")
+_ON_HOST = re.compile(
+    r"(?P<scheme>x?root://)?(?P<host>[\w.-]+)(?::(?P<port>\d+))?(?(scheme)/?|:)(?P<path>/.*)"
+)
 
 
 class InputFile(NamedTuple):

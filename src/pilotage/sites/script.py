@@ -14,15 +14,14 @@ from pilotage.sites.file_list import file_list_text
 
 def script_text(site: Site, job: PilotJob) -> str:
     agent = [site.python or sys.executable, "-P", "-m", "pilotage.agent", str(job.ticket)]
+    quote = _quote_for_csh if site.shell == "csh" else shlex.quote
     if site.shell == "csh":
-        quote = _quote_for_csh
         opening = [
             "#!/bin/csh -f",
             f"setenv {JOB_START} `date +%s`",
             f"setenv FILELIST {quote(str(job.file_list))}",
         ]
     else:
-        quote = shlex.quote
         opening = [
             "#!/bin/sh",
             f"export {JOB_START}=$(date +%s)",
@@ -42,7 +41,7 @@ def write_job_files(site: Site, job: PilotJob) -> None:
     job.script.chmod(0o700)
 
 
-def _quote_for_csh(word: str) -> str:
+def _quote_for_csh(word: str, /) -> str:
     if "\n" in word:
         raise SubmitError(f'{word!r} holds a line break, which csh cannot. Set shell = "sh".')
     if re.fullmatch(r"[\w./+-]+", word, re.ASCII):
