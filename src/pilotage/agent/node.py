@@ -2,10 +2,13 @@
 
 import asyncio
 import functools
+import re
 from typing import Any
 
+from pilotage.agent import confinement
 from pilotage.agent.discovery import usable_cpus
 from pilotage.agent.environment import Variables, task_variables
+from pilotage.agent.fence import Fence
 from pilotage.agent.leases import LeaseQueue
 from pilotage.agent.pool import WarmPool
 from pilotage.config.requests import GPUS, Request
@@ -26,6 +29,7 @@ class LocalNode:
         self.pool = WarmPool(capacity=3 * inventory.cores + 2)
         #: The real CPUs. If the pilot claims more cores than these, its cores wrap onto them.
         self.cpus = usable_cpus()
+        self.fence = Fence(self.cpus, inventory.cores)
         #: The batch system has announced the job's end, so a process that dies is not to blame.
         self.ending = False
         self.variables = functools.lru_cache(1024)(self._variables)
@@ -71,4 +75,20 @@ class LocalNode:
         return Share(self.inventory.node, ranks)
 
     def _variables(self, request: Request, lease: Lease, rank: int | None = None) -> Variables:
-        return task_variables(self.inventory, request, self.assigned(lease, rank))
+        variables = task_variables(self.inventory, request, self.assigned(lease, rank))
+        if lease.group is None:
+            return variables
+        return tuple((dict(variables) | self._group_variables(request, lease, lease.group)).items())
+
+    def _group_variables(
+        self, request: Request, lease: Lease, group: tuple[str, int, int]
+    ) -> dict[str, str | None]:
+        variables = confinement.in_group(*group)
+        if group[0] == "host":
+            return variables | confinement.pinned_to(self.cpus_of(lease))
+        gpus = next(
+            (ids for t, ids in self.inventory.units.items() if t.lower() == GPUS.lower()), ()
+        )
+        if gpus and not request.need.gpus:  # The pilot's device is its first GPU.
+            variables["CUDA_VISIBLE_DEVICES"] = re.sub(r"^CUDA(?=\d+$)", "", gpus[0])
+        return variables

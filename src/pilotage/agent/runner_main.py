@@ -13,6 +13,7 @@ import os
 import pickle
 import socket
 
+from pilotage.agent import confinement
 from pilotage.agent.interpreter import Interpreter
 from pilotage.processes.framing import BlockingChannel
 from pilotage.serialization.failures import Outcome
@@ -33,9 +34,9 @@ def main(connection: int, tokens: int, journal: int) -> None:
             interpreter.prepare(*surroundings)
             functions = interpreter.unpack(table)
             if fresh:
-                failure = (
-                    interpreter.initialize(functions[-1]) if functions[len(numbers) :] else None
-                )
+                failure = confinement.enter()
+                if not failure and functions[len(numbers) :]:
+                    failure = interpreter.initialize(functions[-1])
                 channel.send(failure or READY)
                 if failure:
                     return

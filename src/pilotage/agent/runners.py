@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import fcntl
 import io
@@ -11,10 +12,12 @@ import socket
 import tempfile
 from collections.abc import Hashable
 
+from pilotage.agent.confinement import pinned_to
 from pilotage.agent.jobs import Job
 from pilotage.agent.node import LocalNode
 from pilotage.agent.pool import WarmPool
 from pilotage.processes.channel import Channel
+from pilotage.processes.family import Child
 from pilotage.serialization.failures import Failure, Outcome
 from pilotage.serialization.functions import FunctionSender
 
@@ -27,13 +30,17 @@ class Runners:
     def __init__(self, node: LocalNode) -> None:
         self._node = node
         self._pool = node.pool
+        self._fence = node.fence
 
     def start(self, job: Job) -> Runner:
         variables = self._node.variables(job.request, job.lease)
         key = variables, job.setup.initializer, job.setup.max_tasks_per_child
         runner = self._pool.take(key, job.lease)
         if not isinstance(runner, Runner):
-            runner = Runner(self._node, self._pool, key, dict(variables))
+            kind = GroupRunner if _on_host_group(job) else FencedRunner
+            runner = kind(self._node, self._pool, key, dict(variables))
+        elif self._fence.used and isinstance(runner, FencedRunner):
+            self._fence.admit(runner.pid)
         runner.run(job)
         return runner
 
@@ -65,9 +72,7 @@ class Runner:
             files.callback(self._channel.close)
             with theirs:
                 fds = theirs.fileno(), self._tokens, self._journal
-                self.process = node.family.start(
-                    f"{RUNNER_MODULE}:main", self._exited, env=variables, fds=fds
-                )
+                self.process = self._launch(variables, fds)
             self._files = files.pop_all()
 
     def run(self, job: Job) -> None:
@@ -106,6 +111,19 @@ class Runner:
     def retire(self) -> None:
         self._channel.close()
 
+    def _launch(self, variables: dict[str, str | None], fds: tuple[int, ...]) -> Child:
+        target = f"{RUNNER_MODULE}:main"
+        return self._node.family.start(target, self._exited, env=variables, fds=fds)
+
+    def _woke(self, job: Job) -> None:
+        job.ready()
+
+    def _is_spent(self, job: Job) -> bool:
+        return self._tasks_run == job.setup.max_tasks_per_child
+
+    def _blame(self, job: Job, outcomes: list[Outcome], code: int) -> None:
+        job.crash(outcomes, code)
+
     def _take_tokens(self, most: int) -> int:
         try:
             return len(os.read(self._tokens, most))
@@ -117,7 +135,7 @@ class Runner:
         if job is None or self._aborted:
             return
         if isinstance(message, str):
-            job.ready()
+            self._woke(job)
             return
         self._job = None
         if isinstance(message, Failure):
@@ -127,7 +145,7 @@ class Runner:
         if len(message) < self._allowed:
             self._take_tokens(self._allowed)
         self._tasks_run += len(message)
-        if self._tasks_run == job.setup.max_tasks_per_child:
+        if self._is_spent(job):
             self._pool.retire(self)
         else:
             self._pool.put(self, self._key, job.lease)
@@ -144,7 +162,53 @@ class Runner:
         if job and untouched:
             job.finish([])
         elif job:
-            job.crash(outcomes, code)
+            self._blame(job, outcomes, code)
+
+
+class FencedRunner(Runner):
+    """A runner that stays off the CPUs of live host groups."""
+
+    #: 0 until it has taken the CPUs that it was born to.
+    pid = 0
+
+    def _launch(self, variables: dict[str, str | None], fds: tuple[int, ...]) -> Child:
+        fence = self._node.fence
+        self._cpus_at_birth = fence.open
+        return super()._launch(variables | (pinned_to(fence.open) if fence.used else {}), fds)
+
+    def _woke(self, job: Job) -> None:
+        super()._woke(job)
+        self.process.started.add_done_callback(self._track)
+
+    def _track(self, started: asyncio.Future[int]) -> None:
+        if not self.process.exited.done():
+            self.pid = started.result()
+            self._node.fence.track(self.pid, self._cpus_at_birth, lambda: self._job is not None)
+
+    def _exited(self, code: int) -> None:
+        self._node.fence.forget(self.pid)
+        super()._exited(code)
+
+
+class GroupRunner(Runner):
+    """A runner that was born on the CPUs of one host group, and holds them while it works."""
+
+    def run(self, job: Job) -> None:
+        self._node.fence.hold(self, self._node.cpus_of(job.lease))
+        super().run(job)
+
+    def _hear(self, message: str | Failure | list[Outcome]) -> None:
+        if not isinstance(message, str):
+            self._node.fence.release(self)
+        super()._hear(message)
+
+    def _exited(self, code: int) -> None:
+        self._node.fence.release(self)
+        super()._exited(code)
+
+
+def _on_host_group(job: Job) -> bool:
+    return job.lease.group is not None and job.lease.group[0] == "host"
 
 
 def _open_journal() -> int:

@@ -1,0 +1,66 @@
+"""What a kind of device must do."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from pilotage.accel.command import Command
+from pilotage.errors import ConfigError, PilotageError, suggest
+
+_BACKENDS = {
+    "host": "pilotage.accel.host.backend:HostBackend",
+    "opencl": "pilotage.accel.opencl:OpenCLBackend",
+    "cuda": "pilotage.accel.cuda:CudaBackend",
+}
+
+
+class Backend(Protocol):
+    """Only ``compile``, ``upload`` and ``download`` are called without the device's lock."""
+
+    cores: int
+    #: How long ``stop`` and ``close`` let unfinished commands run on.
+    grace_seconds: float
+
+    def __init__(self, cores: int | None, origin: int) -> None:
+        """``origin`` is the number by which handlers know the device's first core."""
+
+    def confine_process(self) -> None:
+        """Keep other libraries' work on this device within these cores, as far as it can."""
+
+    def compile(self, name: str, text: str) -> Mapping[str, Any]:
+        """The ``Command.entry`` of each handler. Raises ``ProgramError``."""
+
+    def upload(self, data: memoryview) -> Any:
+        """Device memory that holds these bytes, and is freed with the object."""
+
+    def download(self, memory: Any, into: memoryview) -> None: ...
+
+    def launch(self, command: Command) -> None:
+        """Queue it on its group, without blocking. If that fails, say so in its ``outcome``."""
+
+    def collect(self) -> None:
+        """Set the ``outcome`` of the commands that have ended."""
+
+    def watch(self, command: Command | None) -> Callable[[float], None]:
+        """A sleep, for use without the lock, that ends early once this command (or any) has."""
+
+    def abandon(self, run: object | None, reason: str) -> None:
+        """Fail the unfinished commands of a run, and end them if the device can.
+
+        With ``None``, do so for every run, and give up what only commands need.
+        """
+
+
+def open_backend(kind: str, cores: int | None, origin: int) -> Backend:
+    if not isinstance(kind, str) or kind not in _BACKENDS:
+        raise ConfigError(
+            f"There is no kind of device {kind!r}.{suggest(str(kind), _BACKENDS)} "
+            f"The kinds are: {', '.join(_BACKENDS)}."
+        )
+    try:
+        backend: type[Backend] = pkgutil.resolve_name(_BACKENDS[kind])
+    except ImportError as error:
+        raise PilotageError(
+            f"Cannot open the {kind} device: {error}. Install 'pilotage[{kind}]'."
+        ) from error
+    return backend(cores, origin)

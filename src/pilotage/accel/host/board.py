@@ -1,0 +1,120 @@
+"""Commands on their way through the shared memory that ``board.h`` describes."""
+
+import ctypes
+import mmap
+import os
+import struct
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from pilotage.accel.command import MAX_ARGS, Command
+from pilotage.accel.host.heap import Heap
+from pilotage.accel.host.process import CoreProcess
+from pilotage.accel.host.runtime import caller
+
+# The layout of board_t.
+_SLOTS = 65536
+_SLOT_BYTES = 256
+_COMMAND = struct.Struct(f"=Q4I{4 * MAX_ARGS}s")
+_BUFFER = struct.Struct("=2Q")
+_REPORT = struct.Struct("=3I")
+_REPORTS_AT = _SLOTS * _SLOT_BYTES
+_CRASH = struct.Struct("=2I")
+_CRASH_AT = _REPORTS_AT + _SLOTS * _REPORT.size
+#: Slots come into use this many at a time, so that the same few stay in the CPU's cache.
+_SLOTS_AT_ONCE = 256
+
+
+class Board:
+    """One life of a host device's process, and the commands that it has been given."""
+
+    def __init__(self, program: Path, cores: int, origin: int, heap: Heap) -> None:
+        self._caller = caller()
+        self._cores = cores
+        self._origin = origin
+        fd = os.memfd_create("pilotage-board")
+        try:
+            os.ftruncate(fd, self._caller.board_bytes(cores))
+            self._memory = mmap.mmap(fd, 0)
+            self.process = CoreProcess(program, cores, fd, heap)
+        finally:
+            os.close(fd)
+        self._pointer = ctypes.byref(ctypes.c_char.from_buffer(self._memory))
+        self._handlers: dict[tuple[str, str], int] = {}
+        self._running: dict[int, Command] = {}
+        self._free: list[int] = []
+        self._slots_used = 0
+        self._collected = 0
+        #: Commands for which there is no slot yet.
+        self._overflow: deque[Command] = deque()
+
+    def post(self, command: Command) -> None:
+        if not self._free:
+            self.collect()
+            end = min(_SLOTS, self._slots_used + _SLOTS_AT_ONCE - len(self._free))
+            self._free += range(self._slots_used, end)
+            self._slots_used = max(end, self._slots_used)
+            if not self._free:
+                self._overflow.append(command)
+                return
+        slot, (first, count), blocks = self._free[-1], command.group, command.buffers
+        at = slot * _SLOT_BYTES
+        try:
+            handler = self._handlers.get(command.entry) or self._find(command.entry)
+            if blocks:
+                for number, block in enumerate(blocks):
+                    where = at + _COMMAND.size + number * _BUFFER.size
+                    address = self.process.address_of(block)
+                    _BUFFER.pack_into(self._memory, where, address, block.size)
+        except OSError as error:
+            command.outcome = f"its program or a buffer could not be loaded: {error}."
+            return
+        _COMMAND.pack_into(
+            self._memory, at, handler, first, first + self._origin, count, len(blocks), command.args
+        )
+        self._running[self._free.pop()] = command
+        self._caller.submit(self._pointer, slot, first, count)
+
+    def collect(self) -> bool:
+        """Settle the commands that have been reported. False if there were none."""
+        count = min((self._caller.reported(self._pointer) - self._collected) % 2**32, _SLOTS)
+        if not count:
+            return False
+        running, free = self._running, self._free
+        while count:
+            start = self._collected % _SLOTS
+            length = min(count, _SLOTS - start)
+            at = _REPORTS_AT + start * _REPORT.size
+            reports = self._memory[at : at + length * _REPORT.size]
+            for slot, answered, word in _REPORT.iter_unpack(reports):
+                if command := running.pop(slot, None):
+                    command.finish(answered, word)
+                    free.append(slot)
+            self._collected = (self._collected + length) % 2**32
+            count -= length
+        while self._overflow and free:
+            self.post(self._overflow.popleft())
+        return True
+
+    def watch(self, command: Command | None) -> Callable[[float], None]:
+        newest_first = reversed(self._running.items())
+        slot = next((slot for slot, each in newest_first if each is command), -1) if command else -1
+        where = self._pointer, self._cores, slot, ctypes.c_uint32(self._collected)
+        return lambda seconds: self._caller.wait(*where, int(seconds * 1e6) + 1)
+
+    def unfinished(self) -> list[Command]:
+        return [*self._running.values(), *self._overflow]
+
+    def culprit(self) -> tuple[Command, int] | None:
+        """The command that crashed, and on which core, if that is known."""
+        slot, rank = _CRASH.unpack_from(self._memory, _CRASH_AT)
+        command = self._running.get(slot - 1)
+        return (command, self._origin + command.group[0] + rank) if command else None
+
+    def rouse_waiters(self) -> None:
+        self._caller.rouse_callers(self._pointer)
+
+    def _find(self, entry: tuple[str, str]) -> int:
+        self._handlers[entry] = address = self.process.find(*entry)
+        return address

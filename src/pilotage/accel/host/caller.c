@@ -1,0 +1,49 @@
+/* The caller's side of the board: the steps that need atomics or a futex.
+ *
+ * A wild kernel can write anything on the board, so nothing read from it is used as an address.
+ */
+#include <fcntl.h>
+
+#include "board.h"
+
+size_t pt_board_bytes(uint32_t cores) { return sizeof(board_t) + cores * sizeof(lane_t); }
+
+/* Queue the command in `slot` on each core of its group. */
+void pt_submit(board_t *board, uint32_t slot, uint32_t first, uint32_t count) {
+    uint32_t sleepers = 0, rest = board->waiters ? NAPPING : ASLEEP;
+    atomic_store_explicit(&board->slots[slot].members_left, count - 1, memory_order_relaxed);
+    for (uint32_t core = first; core < first + count; core++) {
+        lane_t *lane = &board->lanes[core];
+        lane->slots[lane->added % SLOTS] = slot;
+        lane->added++;
+        if (lane->state >= rest) {
+            lane->state = AWAKE;
+            sleepers |= bit_of(core);
+        }
+    }
+    if (sleepers) ring(&board->cores_bell, sleepers);
+}
+
+uint32_t pt_reported(board_t *board) { return board->reported; }
+
+/* Sleep until `slot` is reported (any slot, if it is -1), unless there are over `seen` reports. */
+void pt_wait(board_t *board, uint32_t cores, int32_t slot, uint32_t seen, int32_t microseconds) {
+    uint32_t nappers = 0, heard = board->callers_bell;
+    board->waiters++;
+    *(slot < 0 ? &board->all_watched : &board->slots[slot].watched) = 1;
+    for (uint32_t core = 0; core < cores; core++) {
+        uint32_t napping = NAPPING;
+        if (atomic_compare_exchange_strong(&board->lanes[core].state, &napping, AWAKE))
+            nappers |= bit_of(core);
+    }
+    if (nappers) ring(&board->cores_bell, nappers);
+    if (board->reported == seen) doze(&board->callers_bell, heard, ~0u, microseconds);
+    board->waiters--;
+}
+
+void pt_rouse_callers(board_t *board) { ring(&board->callers_bell, ~0u); }
+
+/* Give a buffer's pages back to the system. */
+void pt_discard(int heap, int64_t offset, int64_t bytes) {
+    fallocate(heap, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
+}

@@ -1,0 +1,67 @@
+"""Which cores a command gets, and when. No I/O.
+
+Each core runs its commands in the order of submission. A command that names its cores is queued
+on them at once. One that gives a size waits here, in order, for the lowest run of free cores. If
+it still waits when a later command names its cores, it cannot be left to choose after that one, so
+it is queued on the cores that were given work longest ago.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from pilotage.accel.command import Command, Group
+
+
+class Placement:
+    def __init__(self, cores: int, launch: Callable[[Command], None]) -> None:
+        self._cores = cores
+        self._launch = launch
+        #: The last command of each group, oldest first. A group's commands finish in order.
+        self._latest: dict[Group, Command] = {}
+        self.waiting: deque[Command] = deque()
+
+    def start(self, command: Command) -> None:
+        """Queue a command on the cores that it names."""
+        while self.waiting:
+            earlier = self.waiting.popleft()
+            earlier.group = self._least_recent(earlier.group[1], command.group)
+            self._start(earlier)
+        self._start(command)
+
+    def advance(self) -> None:
+        """Start the waiting commands for which there are free cores."""
+        free = (1 << self._cores) - 1
+        for command in self.unfinished():
+            free &= ~_bits(command.group)
+        while self.waiting:
+            count, starts = self.waiting[0].group[1], free
+            for _ in range(count - 1):
+                starts &= starts >> 1
+            if not starts:
+                return
+            command = self.waiting.popleft()
+            command.group = (starts & -starts).bit_length() - 1, count
+            free &= ~_bits(command.group)
+            self._start(command)
+
+    def unfinished(self) -> list[Command]:
+        """The last command of each busy group."""
+        self._latest = {g: last for g, last in self._latest.items() if last.outcome is None}
+        return list(self._latest.values())
+
+    def _start(self, command: Command) -> None:
+        self._launch(command)
+        if command.outcome is None:
+            self._latest.pop(command.group, None)
+            self._latest[command.group] = command
+
+    def _least_recent(self, count: int, avoid: Group) -> Group:
+        recency = [0] * self._cores
+        for age, (first, size) in enumerate([*(c.group for c in self.unfinished()), avoid], 1):
+            recency[first : first + size] = [age] * size
+        places = range(self._cores - count + 1)
+        return min(places, key=lambda first: max(recency[first : first + count])), count
+
+
+def _bits(group: Group) -> int:
+    return ((1 << group[1]) - 1) << group[0]

@@ -1,0 +1,50 @@
+"""Kernel source, before any device has seen it."""
+
+import os
+import re
+from pathlib import Path
+
+from pilotage.accel import source as sources
+from pilotage.accel.command import MAX_BUFFERS, unknown_handler
+from pilotage.accel.kernel import Kernel
+
+
+class Program:
+    """C source with one or more ``PT_HANDLER``s. A ``str`` is code, and a ``Path`` is a file.
+
+    A file is read now, with the headers that it includes from beside it, so a program can be
+    sent to nodes that lack those files. It is compiled when a device loads it.
+    """
+
+    def __init__(self, name: str, source: str | os.PathLike[str]) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"A program's name is a str, not {name!r}.")
+        self.name = name
+        if isinstance(source, os.PathLike):
+            self._text = sources.from_file(Path(source))
+        elif not isinstance(source, str):
+            raise TypeError(f"source is code in a str, or a Path, not {type(source).__name__}.")
+        elif re.fullmatch(r"[^\n;{}]+\.(c|cl|cu|h)", source):
+            raise ValueError(f"A str is taken as code. For a file, use source=Path({source!r}).")
+        else:
+            self._text = sources.from_text(source, name)
+
+    def kernel(self, handler: str, returns: int | None = None) -> Kernel:
+        """A picklable function that runs the handler, with arrays as buffers and integers as args.
+
+        It returns buffer number ``returns``, or else the leader's word.
+        """
+        # Macros can make names, so only a compiler can be sure. This catches the plain slips.
+        if not isinstance(handler, str) or not (
+            "##" in self._text or handler in re.findall(r"\w+", self._text)
+        ):
+            known = re.findall(r"PT_HANDLER\s*\(\s*(\w+)", self._text)
+            raise unknown_handler(self.name, handler, known)
+        if returns is not None and (type(returns) is not int or not 0 <= returns < MAX_BUFFERS):
+            raise ValueError(
+                f"returns is the number of a buffer, 0 to {MAX_BUFFERS - 1}, not {returns!r}."
+            )
+        return Kernel(self, handler, returns)
+
+    def __repr__(self) -> str:
+        return f"<Program {self.name!r}>"

@@ -1,0 +1,74 @@
+"""Keeping plain tasks off the CPUs of live host groups.
+
+Plain tasks are not pinned one by one: two executors on one machine would both choose its first
+CPU. They may use every CPU that no group holds. Until a first group runs, nothing here is called
+for any batch.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+
+@dataclass
+class _Process:
+    cpus: frozenset[int]
+    is_busy: Callable[[], bool]
+
+
+class Fence:
+    def __init__(self, cpus: Iterable[int], cores: int) -> None:
+        self._all = frozenset(cpus)
+        # Cores that wrap onto fewer CPUs share them by design.
+        self._enabled = cores <= len(self._all) and hasattr(os, "sched_setaffinity")
+        self._held: dict[object, Iterable[int]] = {}
+        self._processes: dict[int, _Process] = {}
+        #: The CPUs that plain tasks may use now.
+        self.open = self._all
+        self.used = False
+
+    def hold(self, group: object, cpus: Iterable[int]) -> None:
+        if self._enabled:
+            self.used = True
+            self._held[group] = cpus
+            self._move_busy()
+
+    def release(self, group: object) -> None:
+        if self._held.pop(group, None) is not None:
+            self._move_busy()
+
+    def track(self, pid: int, cpus: frozenset[int], is_busy: Callable[[], bool]) -> None:
+        """Take charge of a process of plain tasks, which now runs on these CPUs."""
+        self._processes[pid] = _Process(cpus, is_busy)
+        self.admit(pid)
+
+    def forget(self, pid: int) -> None:
+        self._processes.pop(pid, None)
+
+    def admit(self, pid: int) -> None:
+        """Bring a process up to date. Idle ones are left as they are until they get work."""
+        process = self._processes.get(pid)
+        if process is None or process.cpus == self.open:
+            return
+        for thread in _threads_under(pid):
+            with contextlib.suppress(OSError):
+                if os.sched_getaffinity(thread) == process.cpus:  # Else the task chose its own.
+                    os.sched_setaffinity(thread, self.open)
+        process.cpus = self.open
+
+    def _move_busy(self) -> None:
+        self.open = self._all.difference(*self._held.values()) or self._all
+        for pid, process in self._processes.items():
+            if process.is_busy():
+                self.admit(pid)
+
+
+def _threads_under(pid: int) -> Iterator[int]:
+    """The threads of a process and of its descendants, each before those that it has started."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            yield int(thread)
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+                for child in file.read().split():
+                    yield from _threads_under(int(child))
