@@ -15,16 +15,21 @@ from pilotage.driver.directory import RunDirectory
 from pilotage.driver.exit import open_sessions
 from pilotage.driver.fleet import Fleet
 from pilotage.driver.loop import LoopThread
+from pilotage.driver.recorder import Recorder
+from pilotage.engine import require_engine
 from pilotage.errors import ConfigError
 from pilotage.pilot import Pilot
 from pilotage.scheduling.pilots import PilotRecord, PilotState
 from pilotage.scheduling.tasks import BINDINGS, Route
 from pilotage.serialization.functions import FunctionCache
+from pilotage.views.control_server import ControlServer
+from pilotage.views.monitor import Monitor
 
 if TYPE_CHECKING:
     from distributed import Client
 
     from pilotage.executor import Executor
+    from pilotage.views.live import LiveView
 
 logger = logging.getLogger("pilotage")
 
@@ -47,6 +52,7 @@ class Session:
         return session
 
     def _open(self, settings: Settings, own_pilot: PilotSpec | None = None) -> None:
+        require_engine(settings.engine)
         self._settings = settings
         self._rules = Rules(settings.rules)
         self._functions = FunctionCache()
@@ -55,6 +61,11 @@ class Session:
         self._thread = LoopThread()
         self._coordinator = Coordinator(self._thread, settings.unmatched_timeout)
         self._fleet = Fleet(settings, self._coordinator, self._directory)
+        recorder = Recorder(self._directory.path, settings.engine, self._fleet.pilots)
+        self._monitor = Monitor(self._fleet, recorder)
+        self._control = ControlServer(self._fleet, self._monitor, lambda: self.pilots)
+        self._coordinator.observers += recorder, self._monitor, self._control
+        self._live_view: LiveView | None = None
         self._closing = threading.Lock()
         self._closed = threading.Event()
         open_sessions[self] = lambda finish_tasks: self.close()
@@ -65,6 +76,7 @@ class Session:
             raise
 
     async def _start_pilots(self, own_pilot: PilotSpec | None) -> None:
+        self._control.start()
         if own_pilot and self._settings.engine == "dask":
             await self._fleet.start_in_process(own_pilot)
         elif own_pilot:
@@ -124,6 +136,24 @@ class Session:
     def __repr__(self) -> str:
         state = "closed" if self._coordinator.closed else f"{len(self._coordinator.pending)} tasks"
         return f"<Session on {self._settings.engine}: {len(self._fleet.pilots)} pilots, {state}>"
+
+    def _repr_html_(self) -> str:
+        from pilotage.views.notebook import session_html
+
+        return session_html(self._monitor.status())
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
+        """The live view, if there can be one. Jupyter falls back on the static one."""
+        from pilotage.views.progress import in_notebook
+
+        if self._coordinator.closed or not in_notebook():
+            return {}
+        try:
+            from pilotage.views.live import LiveView
+        except ImportError:
+            return {}
+        self._live_view = self._live_view or LiveView(self._monitor)
+        return self._live_view.reference()
 
     def _handle(self, record: PilotRecord) -> Pilot:
         return self._handles.setdefault(record, Pilot(record, self._fleet))

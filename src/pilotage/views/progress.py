@@ -56,7 +56,7 @@ def progress(futures: Iterable[F]) -> Iterator[F]:
 def progress_bar(total: int | None = None) -> Iterator[Count]:
     """Show a bar for as long as the block lasts. The block keeps the count up to date."""
     count = Count(total)
-    surface = _notebook if _in_notebook() else _terminal if _is_terminal(sys.stderr) else None
+    surface = _notebook if in_notebook() else _terminal if _is_terminal(sys.stderr) else None
     if surface is None:
         yield count
         return
@@ -75,6 +75,11 @@ def progress_bar(total: int | None = None) -> Iterator[Count]:
             over.set()
             painter.join()
             draw(_caption(count, time.monotonic() - start))
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def _under_bar(futures: set[Any]) -> Iterator[Any]:
@@ -113,11 +118,6 @@ def _is_terminal(stream: Any) -> bool:
         return bool(stream.isatty())
     except (AttributeError, ValueError):  # No stream, or a closed one.
         return False
-
-
-def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,255 @@
+"""How a session, a pilot, an executor and a future show themselves in a notebook."""
+
+from __future__ import annotations
+
+import collections
+import reprlib
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from pilotage.config.requests import Request
+from pilotage.config.units import format_size, format_time
+from pilotage.views import words
+from pilotage.views.markup import Html, badge, join, stylesheet, table, tag
+from pilotage.views.monitor import Monitor
+from pilotage.views.status import PilotStatus, SlotStatus, Status, Unit, Wait
+
+if TYPE_CHECKING:
+    from pilotage.driver.futures import Future
+    from pilotage.executor import Executor
+    from pilotage.pilot import Pilot
+
+# A view is redrawn every second, and saved in the notebook, so it stays small on any pool.
+_MAX_PILOTS = 40
+_MAX_CELLS = 2048
+_MAX_TEXT = 3000
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 300
+
+
+def session_html(status: Status) -> Html:
+    state = "closed" if status.closed else "open"
+    dask = any(status.dask_tasks.values())
+    return _card(
+        "Session",
+        [badge(state), tag("span", f"engine: {status.engine}", class_="muted")],
+        _tasks("Tasks", status.tasks),
+        _muted(f"Dask's tasks: {words.dask_summary(status.dask_tasks)}") if dask else None,
+        _pilots(status.pilots),
+        _waits(status.waiting),
+    )
+
+
+def pilot_html(pilot: Pilot) -> Html:
+    status = Monitor.of(pilot._fleet.coordinator).status()
+    shown = next(each for each in status.pilots if each.id == pilot.id)
+    tasks = {task.id: task for slot in shown.slots for task in slot.tasks}.values()
+    rows = [
+        (task.id, words.duration(task.seconds), words.short_name(task.function))
+        for task in list(tasks)[:_MAX_PILOTS]
+    ]
+    return _card(
+        f"Pilot {pilot.id}",
+        badge(shown.state),
+        _pilot_table([shown]),
+        table(("Running", "For", "Function"), rows) if rows else None,
+    )
+
+
+def executor_html(executor: Executor) -> Html:
+    status = Monitor.of(executor._coordinator).status()
+    futures = executor._coordinator.futures_within(executor._scope)
+    states = collections.Counter(future._task.state for future in futures)
+    state = "open" if executor._scope.is_open() and not status.closed else "closed"
+    return _card(
+        "Executor",
+        [badge(state), tag("span", f"binding: {executor._base.route.binding}", class_="muted")],
+        _request(executor._base.request),
+        _tasks("Unfinished tasks", {s: states[s] for s in ("waiting", "bound", "running")}),
+        _pilots([pilot for pilot in status.pilots if executor._uses(pilot.id)]),
+    )
+
+
+def future_html(future: Future[Any]) -> Html:
+    # The state is read afterwards, since explaining lets the binder first place the task.
+    why = None if future.done() else future.explain()
+    state, task = future.state, future._task
+    detail = None
+    if state in ("waiting", "bound"):
+        detail = str(why)
+    elif state == "done":
+        detail = f"Result: {_brief.repr(future.result())}"
+    elif state == "failed":
+        detail = "".join(traceback.format_exception_only(future.exception())).rstrip()
+    about = words.short_name(task.function.name) + (f" on {task.pilot_id}" if task.pilot_id else "")
+    return _card(
+        f"Future {future.task_id}",
+        [badge(state), tag("span", about, class_="muted")],
+        _request(task.spec.request),
+        detail and tag("pre", detail[:_MAX_TEXT]),
+    )
+
+
+def _card(title: str, subtitle: object, *body: object) -> Html:
+    head = tag("div", tag("span", title, class_="title"), " ", subtitle)
+    # Jupyter would otherwise typeset whatever stands between two dollar signs.
+    classes = "pilotage tex2jax_ignore mathjax_ignore"
+    return tag("div", stylesheet("notebook.css"), head, *body, class_=classes)
+
+
+def _heading(text: str) -> Html:
+    return tag("div", text, class_="heading")
+
+
+def _muted(text: str) -> Html:
+    return tag("div", text, class_="muted")
+
+
+def _request(request: Request) -> Html | None:
+    asked = []
+    for part, usual in (request.need, Request().need), (request, Request()):
+        for name, value in msgspec.structs.asdict(part).items():
+            if name == "need" or value == getattr(usual, name):
+                continue
+            if name in ("memory", "disk"):
+                value = format_size(value)
+            elif name in ("duration", "timeout"):
+                value = format_time(value)
+            elif name == "env":  # Its values may be secrets, and a notebook gets passed around.
+                value = ", ".join(variable for variable, _ in value)
+            elif isinstance(value, tuple):
+                value = ", ".join(f"{key} {entry}" for key, entry in value)
+            asked.append(f"{name}: {value}")
+    return _muted("; ".join(asked)[:_MAX_TEXT]) if asked else None
+
+
+def _tasks(title: str, counts: Mapping[str, int]) -> Html:
+    parts = [tag("span", class_=s, style=f"flex: {count}") for s, count in counts.items() if count]
+    legend = [tag("span", f"{n:,} {state}", class_=f"badge {state}") for state, n in counts.items()]
+    return join(
+        _heading(title),
+        tag("div", parts, class_="bar") if parts else None,
+        tag("div", [join(entry, " ") for entry in legend]),
+    )
+
+
+def _pilots(pilots: Sequence[PilotStatus]) -> Html:
+    if not pilots:
+        return join(_heading("Pilots"), _muted("None yet. Call submit_pilot()."))
+    by_interest = sorted(pilots, key=lambda p: (not p.slots, p.state not in ("queued", "failed")))
+    hidden = collections.Counter(pilot.state for pilot in by_interest[_MAX_PILOTS:])
+    rest = ", ".join(f"{count:,} {state}" for state, count in hidden.items())
+    return join(
+        _heading("Pilots"),
+        _pilot_table(by_interest[:_MAX_PILOTS] if hidden else pilots),
+        _muted(f"Not shown: {rest}.") if hidden else None,
+    )
+
+
+def _pilot_table(pilots: Sequence[PilotStatus]) -> Html:
+    cells = sum(_cells(slot) for pilot in pilots for slot in pilot.slots)
+    rows = [
+        (
+            pilot.id,
+            pilot.site,
+            pilot.job_id,
+            badge(pilot.state),
+            words.time_left(pilot),
+            words.cores_in_use(pilot.slots),
+            [
+                _maps(pilot) if cells <= _MAX_CELLS else _gauges(pilot),
+                _muted(pilot.reason[:_MAX_TEXT]) if pilot.reason else None,
+            ],
+        )
+        for pilot in pilots
+    ]
+    return table(("Pilot", "Site", "Job", "State", "Time left", "Cores", "In use"), rows)
+
+
+def _cells(slot: SlotStatus) -> int:
+    return len(slot.cores) + sum(map(len, slot.units.values()))
+
+
+def _maps(pilot: PilotStatus) -> list[Html]:
+    """For each node, a square for each core and a chip for each named unit."""
+    nodes: dict[str, list[SlotStatus]] = {}
+    for slot in pilot.slots:
+        nodes.setdefault(slot.node, []).append(slot)
+    return [
+        tag(
+            "div",
+            tag("span", node, class_="muted") if len(nodes) > 1 else None,
+            [_slot_map(slot) for slot in slots],
+            class_="map",
+        )
+        for node, slots in nodes.items()
+    ]
+
+
+def _slot_map(slot: SlotStatus) -> list[Html]:
+    users: dict[object, str] = {
+        held: f"{task.id} {words.short_name(task.function)}"
+        for task in slot.tasks
+        for held in (*task.cores, *task.units)
+    }
+    busy = set(slot.busy_cores)
+    parts = [
+        tag("span", class_="core busy", title=f"core {core}: {users.get(core, 'in use')}")
+        if core in busy
+        else tag("span", class_="core", title=f"core {core}: free")
+        for core in slot.cores
+    ]
+    for name, units in slot.units.items():
+        if units:
+            parts.append(tag("span", name, class_="muted"))
+            parts += (_chip(unit, users.get(f"{name}:{unit.id}", "in use")) for unit in units)
+    amounts = {name: amount for name, amount in slot.amounts.items() if amount.used}
+    for name, amount in (slot.accelerators | amounts).items():
+        parts.append(tag("span", words.amount_in_use(name, amount), class_="muted"))
+    return parts
+
+
+def _chip(unit: Unit, user: str) -> Html:
+    use = user if unit.used else "offline" if unit.offline else "free"
+    return tag(
+        "span",
+        unit.id if len(unit.id) <= 14 else f"{unit.id[:12]}\N{HORIZONTAL ELLIPSIS}",
+        class_="unit offline" if unit.offline else "unit",
+        style=f"--used: {unit.used:.0%}",
+        title=f"{unit.id}: {use}",
+    )
+
+
+def _gauges(pilot: PilotStatus) -> list[Html]:
+    """In place of a map that would be too large."""
+    if not pilot.slots:
+        return []
+    busy = sum(len(slot.busy_cores) for slot in pilot.slots)
+    share = busy / sum(len(slot.cores) for slot in pilot.slots)
+    gauge = tag("div", tag("span", class_="running", style=f"width: {share:.0%}"), class_="bar")
+    units: dict[str, list[Unit]] = {}
+    for slot in pilot.slots:
+        for name, listed in slot.units.items():
+            units.setdefault(name, []).extend(listed)
+    return [
+        gauge,
+        *(_muted(f"{n} {sum(u.used for u in us):g} of {len(us)}") for n, us in units.items()),
+    ]
+
+
+def _waits(waits: Sequence[Wait]) -> Html | None:
+    rows = [
+        (
+            wait.task + (f" and {wait.count - 1:,} more" if wait.count > 1 else ""),
+            words.short_name(wait.function)[:60],
+            tag("pre", wait.explanation[:_MAX_TEXT]),
+        )
+        for wait in waits
+    ]
+    if not rows:
+        return None
+    return join(_heading("Why tasks wait"), table(("Tasks", "Function", "Reason"), rows))
