@@ -5,8 +5,8 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping
-from typing import IO
+from collections.abc import Callable, Iterable
+from typing import IO, NamedTuple
 
 from pilotage.errors import ConfigError, PilotageError
 
@@ -16,6 +16,31 @@ StrPath = str | os.PathLike[str]
 MAX_CAPTURED_BYTES = 256 * 2**20
 
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
+
+
+class Command(NamedTuple):
+    #: As given. See ``expand_words``.
+    argv: list[str]
+    expand: bool
+    cwd: str | None
+    input: bytes | None
+    stdout: int
+    stderr: int
+
+
+def execute_here(command: Command) -> int:
+    return subprocess.run(
+        expand_words(command.argv) if command.expand else command.argv,
+        cwd=command.cwd,
+        input=command.input,
+        stdin=subprocess.DEVNULL if command.input is None else None,
+        stdout=command.stdout,
+        stderr=command.stderr,
+    ).returncode
+
+
+#: Runs a command and returns its exit code. In an MPI task, it is replaced by a launch.
+execute: Callable[[Command], int] = execute_here
 
 
 def run(
@@ -33,22 +58,18 @@ def run(
     ``stdout`` and ``stderr`` name files to write instead, relative to ``cwd``. With ``expand``,
     ``$NAME`` and ``${NAME}`` in the arguments come from the task's environment and ``$$`` is a
     dollar. With ``check``, a non-zero exit raises ``subprocess.CalledProcessError``.
+
+    In a task with ``mpi_ranks``, the command is launched as an MPI program on those ranks.
     """
-    words = check_argv(argv)
-    if expand:
-        words = [_expand(word, os.environ) for word in words]
+    given = check_argv(argv)
+    words = expand_words(given) if expand else given
+    folder = None if cwd is None else os.fsdecode(cwd)
+    data = input.encode() if isinstance(input, str) else input
     with contextlib.ExitStack() as files:
         out = files.enter_context(_open_output(stdout, cwd))
         shared = stdout is not None and stderr is not None and _same_path(stdout, stderr)
         err = out if shared else files.enter_context(_open_output(stderr, cwd))
-        code = subprocess.run(
-            words,
-            cwd=cwd,
-            input=input.encode() if isinstance(input, str) else input,
-            stdin=subprocess.DEVNULL if input is None else None,
-            stdout=out,
-            stderr=err,
-        ).returncode
+        code = execute(Command(given, expand, folder, data, out.fileno(), err.fileno()))
         done: subprocess.CompletedProcess[str] = subprocess.CompletedProcess(
             words,
             code,
@@ -81,9 +102,9 @@ def check_argv(argv: Iterable[StrPath]) -> list[str]:
     return [os.fsdecode(word) for word in words]
 
 
-def _expand(word: str, environment: Mapping[str, str]) -> str:
-    # An unset variable is empty, as in a shell.
-    return _VARIABLE.sub(lambda m: m[1] or environment.get(m[2] or m[3], ""), word)
+def expand_words(words: list[str]) -> list[str]:
+    """With this process's variables put in. An unset one is empty, as in a shell."""
+    return [_VARIABLE.sub(lambda m: m[1] or os.getenv(m[2] or m[3], ""), word) for word in words]
 
 
 def _same_path(first: StrPath, second: StrPath) -> bool:

@@ -46,7 +46,10 @@ class _TaskIdVariables:
 
 
 class Interpreter:
-    def __init__(self) -> None:
+    def __init__(self, *, keep_results: bool = True, note: str | None = None) -> None:
+        """Without ``keep_results``, every call returns ``None``. ``note`` is added to errors."""
+        self._keep_results = keep_results
+        self._note = note
         self._receiver = FunctionReceiver()
         self._loaded: dict[Function, Callable[..., Any]] = {}
         self._task_id = _TaskIdVariables()
@@ -80,7 +83,7 @@ class Interpreter:
             call = payloads.load(initializer.payload)
             call()
         except BaseException as error:
-            return Failure.raised(with_note(error, "Raised by the executor's initializer."))
+            return self._failure(error, "Raised by the executor's initializer.")
         if os.getcwd() != before:
             self._folder = self._initializers_folder = os.getcwd()
         _keep_globals(call)
@@ -100,22 +103,27 @@ class Interpreter:
                 pickle.loads(arguments) if type(arguments) is bytes else payloads.load(arguments)
             )
         except BaseException as error:
-            return Failure.raised(with_note(error, f"Raised while loading {function.name}."))
+            return self._failure(error, f"Raised while loading {function.name}.")
         try:
             result = target(*args, **kwargs)
         except BaseException as error:
-            return Failure.raised(error)
+            return self._failure(error)
         try:
-            return payloads.dump(result)
+            return payloads.dump(result if self._keep_results else None)
         except BaseException as error:
             note = f"The result of {function.name} cannot be pickled, so it cannot be returned."
-            return Failure.raised(with_note(error, note))
+            return self._failure(error, note)
 
     def flush_output(self) -> None:
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):  # A task may have closed or replaced it.
                 stream.flush()
         _libc.fflush(None)
+
+    def _failure(self, error: BaseException, note: str | None = None) -> Failure:
+        for text in filter(None, (note, self._note)):
+            with_note(error, text)
+        return Failure.raised(error)
 
     def _context(self) -> Context:
         return Context(task_id=task_name(self._number), **self._slot)

@@ -104,6 +104,10 @@ class Job:
         if not self._over and self.numbers[self._current] == number:
             self._abort(TaskKilledError("The task was killed on request."))
 
+    def keep_first(self, count: int) -> None:
+        """Forget the tasks after these. They go back with the next report."""
+        del self.numbers[count:], self.functions[count:], self.arguments[count:]
+
     def ready(self) -> None:
         """The current task starts now. Start-up and an initializer do not count as its time."""
         self._since = self._node.loop.time()
@@ -116,11 +120,13 @@ class Job:
         """End with outcomes for the next few tasks. Any others have not run, and go back."""
         self._end(outcomes, "returned")
 
-    def crash(self, outcomes: list[Outcome], code: int, who: str = "The task's process") -> None:
+    def crash(
+        self, outcomes: list[Outcome], code: int, who: str = "The task's process", detail: str = ""
+    ) -> None:
         """After these outcomes, the next task lost its process, which ended with this code."""
         self._execution = None
         error = self._verdict or TaskCrashedError(
-            f"{who} {describe_exit(code)}.{_HINTS.get(code, '')}"
+            f"{who} {describe_exit(code)}.{_HINTS.get(code, '')}{detail}"
         )
 
         def conclude() -> None:
@@ -151,9 +157,7 @@ class Job:
             return
         self._reported = state
         self._current += len(outcomes)
-        # The way must not run what has been given back.
-        del self.numbers[self._current + 1 :], self.functions[self._current + 1 :]
-        del self.arguments[self._current + 1 :]
+        self.keep_first(self._current + 1)  # The way must not run what has been given back.
         self._listener(outcomes, state, self._node.loop.time() - self._since if self._since else 0)
         if outcomes:
             self.ready()

@@ -1,0 +1,125 @@
+"""What the launcher starts for each rank: it takes the rank's seat, and answers for its end.
+
+The rank is a child of its keeper, which can so say which rank died and of what. A launcher cannot:
+Hydra, for one, mixes the signal with those of the ranks that it killed in response.
+"""
+
+import contextlib
+import functools
+import mmap
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pilotage.agent.mpi.plan import Plan, Program, Seat
+from pilotage.agent.mpi.reports import Died, Report, Reporter, Unconnected
+from pilotage.processes.launched import launched_rank
+from pilotage.processes.warden import _PR_SET_PDEATHSIG, FROZEN_SECONDS, _prctl
+
+#: After its last words a rank stays this long, to be ended by those who heard them.
+_LINGER_SECONDS = 10
+
+
+def main() -> None:
+    plan = Plan.take_from_environment()
+    size, rank = len(plan.seats), 0 if len(plan.seats) == 1 else launched_rank(os.environ)
+    reporter = Reporter(plan.secret)
+    if rank is not None and rank >= size:
+        give_up(reporter, Unconnected(rank + 1))
+    if rank is not None:  # Before MPI starts, which may open the GPU.
+        take_seat(plan.seats[rank])
+    elif plan.program:
+        give_up(reporter, Unconnected(1))
+    # A task may exit with any code, 0 too, so a rank says by other means that its work is over.
+    retired = mmap.mmap(-1, 1)
+    if child := os.fork():
+        _keep(child, plan, rank, reporter, retired)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if plan.program:
+        _become(plan.program, rank == 0, reporter)
+    from pilotage.agent.mpi.rank import serve
+
+    serve(plan, reporter, seated=rank is not None)
+    retired[0] = True
+
+
+def take_seat(seat: Seat) -> None:
+    for name, value in seat.variables:
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    pin(seat.cpus)
+
+
+def pin(cpus: Sequence[int]) -> None:
+    """Confine every thread of this process, if there are ``cpus`` and the system lets it."""
+    if cpus and sys.platform == "linux":
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(int(thread), cpus)
+
+
+def give_up(reporter: Reporter, report: Report) -> NoReturn:
+    # To exit now would set the launcher killing the others, perhaps before it forwards this.
+    reporter.send(report)
+    time.sleep(_LINGER_SECONDS)
+    os._exit(1)
+
+
+def _keep(
+    child: int, plan: Plan, rank: int | None, reporter: Reporter, retired: mmap.mmap
+) -> NoReturn:
+    for number in signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT:  # They are meant for the rank.
+        signal.signal(number, signal.SIG_IGN)
+    code = _wait(child)
+    if retired[0] or (plan.program and not code):
+        os._exit(0)
+    if not plan.program:
+        give_up(reporter, Died(rank, code))
+    reporter.send(Died(rank, code))
+    os._exit(code if code > 0 else 128 - code)
+
+
+def _wait(child: int) -> int:
+    """Its exit code. Like the warden, this kills a child that stays stopped."""
+    wait = functools.partial(os.waitpid, child)
+    while os.WIFSTOPPED(status := wait(os.WUNTRACED)[1]):
+        for _ in range(FROZEN_SECONDS):
+            time.sleep(1)
+            changed, status = wait(os.WNOHANG | os.WCONTINUED)
+            if changed:
+                break
+        else:
+            os.kill(child, signal.SIGKILL)
+            return -signal.SIGSTOP.value
+        if not os.WIFCONTINUED(status):
+            break
+    return os.waitstatus_to_exitcode(status)
+
+
+def _become(program: Program, first: bool, reporter: Reporter) -> NoReturn:
+    argv = program.argv
+    try:
+        if program.expand:
+            from pilotage.commands import expand_words
+
+            argv = expand_words(argv)
+        os.dup2(os.open((first and program.input) or os.devnull, os.O_RDONLY), 0)
+        for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores them.
+            signal.signal(number, signal.SIG_DFL)
+        os.execvp(argv[0], argv)
+    except (OSError, ValueError) as error:
+        from pilotage.agent.mpi.reports import Raised
+        from pilotage.serialization.failures import Failure
+
+        if isinstance(error, OSError):
+            error.filename = error.filename and argv[0]
+        give_up(reporter, Raised(Failure.imposed(error)))
+
+
+if __name__ == "__main__":
+    main()

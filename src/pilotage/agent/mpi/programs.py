@@ -1,0 +1,52 @@
+"""``pilotage.run`` under ``mpi_ranks``: the command is launched once, as an MPI program."""
+
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+
+from pilotage import commands
+from pilotage.agent import runner_main
+from pilotage.agent.mpi.launch import Launch, unwinding_on_sigterm
+from pilotage.agent.mpi.plan import Plan, Program
+from pilotage.agent.mpi.reports import Died, Raised, Unconnected
+from pilotage.errors import describe_exit
+from pilotage.serialization.failures import Failure
+
+#: Once a rank has failed, how long the others have to finish what they were writing.
+_GRACE_SECONDS = 3.0
+
+
+def main(connection: int, tokens: int, journal: int) -> None:
+    """The life of a runner whose commands are MPI programs."""
+    commands.execute = functools.partial(launch_program, Plan.take_from_environment())
+    runner_main.main(connection, tokens, journal)
+
+
+def launch_program(plan: Plan, command: commands.Command) -> int:
+    """The exit code of the first rank to fail, or else the launcher's."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.enter_context(unwinding_on_sigterm())
+        input_path = None
+        if command.input is not None:  # Hydra gives up on more input than fits in a pipe.
+            file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="pilotage-input-"))
+            file.write(command.input)
+            file.flush()
+            input_path = file.name
+        plan = plan._replace(program=Program(command.argv, command.expand, input_path))
+        launch = stack.enter_context(Launch(plan, (command.stdout, command.stderr), command.cwd))
+        match launch.next_report():
+            case Raised(Failure() as failure):
+                raise failure.exception()
+            case Unconnected(size):
+                raise launch.unconnected(size)
+            case Died(rank, code):
+                with contextlib.suppress(TimeoutError):
+                    launch.wait(_GRACE_SECONDS)
+                if code < 0:
+                    line = f"pilotage: {plan.name_rank(rank)} {describe_exit(code)}.\n"
+                    os.write(command.stderr, line.encode())
+                return code
+        return launch.code or 0

@@ -1,0 +1,186 @@
+"""The life of a rank in a warm world.
+
+To the agent, rank 0 is a runner, with the tokens and the journal that ``runner_main`` describes.
+It passes each batch on through MPI. Between batches the other ranks of its node sleep on a pipe,
+the *bell*, and those of other nodes poll MPI, at most 20 times a second.
+
+A task has succeeded once every rank has returned from it. If one raises, the others may be
+anywhere, so it reports to the conductor and the world is ended.
+"""
+
+import contextlib
+import enum
+import os
+import pickle
+import socket
+from typing import Any, NamedTuple
+
+from mpi4py import MPI
+
+from pilotage.agent.interpreter import Interpreter
+from pilotage.agent.mpi.keeper import give_up, pin, take_seat
+from pilotage.agent.mpi.plan import SPENT, Plan
+from pilotage.agent.mpi.reports import Finalized, Raised, Reporter, Started, Unconnected
+from pilotage.agent.mpi.team import Team
+from pilotage.agent.runner_main import READY
+from pilotage.processes.framing import BlockingChannel
+from pilotage.serialization.failures import Failure, Outcome
+from pilotage.serialization.functions import Function
+from pilotage.serialization.payloads import Parcel, Payload
+
+
+class _Descriptors(NamedTuple):
+    """What the conductor gives to the ranks of its node."""
+
+    stdout: int
+    stderr: int
+    bell: int
+    bell_push: int
+    connection: int
+    tokens: int
+    journal: int
+
+
+class _Vote(enum.IntEnum):
+    GO_ON = 0
+    END_BATCH = 1
+    END_WORLD = 2
+
+
+def serve(plan: Plan, reporter: Reporter, *, seated: bool) -> None:
+    world = MPI.COMM_WORLD
+    if world.size != len(plan.seats):
+        give_up(reporter, Unconnected(world.size))
+    if not seated:
+        take_seat(plan.seats[world.rank])
+    # Code that began as a script may end with this. The world is for the next task too.
+    MPI.Finalize = lambda: None
+    fds = None
+    if world.rank < plan.local_ranks():
+        fds = _fetch_descriptors(plan.address)
+        os.dup2(fds.stdout, 1)
+        os.dup2(fds.stderr, 2)
+    (_Leader if world.rank == 0 else _Rank)(plan, fds).serve()
+
+
+def _fetch_descriptors(address: str) -> _Descriptors:
+    fds: list[int] = []
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.connect(address)
+        except OSError as error:
+            raise SystemExit(
+                f"pilotage: rank {MPI.COMM_WORLD.rank} was not started on the node reserved for it "
+                f"({error}). Set the site's mpi_launcher to one that takes a list of hosts."
+            ) from None
+        BlockingChannel(connection).receive(fds)
+    return _Descriptors(*fds)
+
+
+class _Rank:
+    def __init__(self, plan: Plan, fds: _Descriptors | None) -> None:
+        self._plan = plan
+        self._fds = fds
+        self._reporter = Reporter(plan.secret)
+        self._team = team = Team()
+        self._slot = {**plan.seats[team.rank].context, "rank": team.rank, "size": team.size}
+        note = f"Raised by {plan.name_rank(team.rank)}."
+        self._interpreter = Interpreter(keep_results=team.rank == 0, note=note)
+        self._fresh = True
+
+    def serve(self) -> None:
+        while self._obey(self._next_order()):
+            pass
+
+    def _obey(self, order: Any) -> bool:
+        if isinstance(order, list):  # The world has been given other cores.
+            pin(order[self._team.rank])
+        elif order:
+            self._run_batch(*order)
+        return order is not None
+
+    def _next_order(self) -> Any:
+        if self._fds:
+            os.read(self._fds.bell, 1)
+        return self._team.share(None)
+
+    def _run_batch(
+        self, surroundings: Any, table: Any, numbers: list[int], arguments: list[Payload]
+    ) -> None:
+        interpreter, team = self._interpreter, self._team
+        interpreter.prepare(self._slot, *surroundings[1:])
+        functions = interpreter.unpack(table)
+        if self._fresh:
+            self._start_up(functions[-1] if functions[len(numbers) :] else None)
+        outcomes: list[Outcome] = []
+        vote = team.highest(self._vote(outcomes, numbers))
+        while vote == _Vote.GO_ON:
+            index = len(outcomes)
+            outcome = interpreter.call(numbers[index], functions[index], arguments[index])
+            interpreter.flush_output()
+            if type(outcome) is Failure:
+                give_up(self._reporter, Raised(outcome))
+            if MPI.Is_finalized():
+                give_up(self._reporter, Finalized(team.rank, outcome))
+            team.meet()
+            outcomes.append(outcome)
+            vote = team.highest(
+                _Vote.END_WORLD if team.is_soiled() else self._vote(outcomes, numbers)
+            )
+        self._answer(outcomes, spent=vote == _Vote.END_WORLD)
+
+    def _start_up(self, initializer: Function | None) -> None:
+        self._fresh = False
+        if initializer and (failure := self._interpreter.initialize(initializer)):
+            self._interpreter.flush_output()
+            give_up(self._reporter, Raised(failure))
+        self._team.meet()
+
+    def _vote(self, outcomes: list[Outcome], numbers: list[int]) -> _Vote:
+        """Whether, after these outcomes, to start the next task."""
+        return _Vote.GO_ON
+
+    def _answer(self, outcomes: list[Outcome], *, spent: bool) -> None:
+        pass
+
+
+class _Leader(_Rank):
+    _fds: _Descriptors
+
+    def __init__(self, plan: Plan, fds: _Descriptors | None) -> None:
+        super().__init__(plan, fds)
+        self._channel = BlockingChannel(socket.socket(fileno=self._fds.connection))
+        self._ring = bytes(plan.local_ranks() - 1)
+        self._reporter.send(Started())
+
+    def _next_order(self) -> Any:
+        order = None
+        with contextlib.suppress(EOFError):
+            order = self._channel.receive()
+        os.write(self._fds.bell_push, self._ring)
+        self._team.share(order)
+        return order
+
+    def _start_up(self, initializer: Function | None) -> None:
+        super()._start_up(initializer)
+        self._channel.send(READY)
+
+    def _vote(self, outcomes: list[Outcome], numbers: list[int]) -> _Vote:
+        if len(outcomes) == len(numbers):
+            return _Vote.END_BATCH
+        if outcomes:
+            if type(outcomes[-1]) is Parcel:  # A large result is not written twice.
+                return _Vote.END_BATCH
+            entry = pickle.dumps(outcomes[-1], 5)
+            if os.write(self._fds.journal, entry) < len(entry):
+                return _Vote.END_BATCH
+        try:
+            os.read(self._fds.tokens, 1)
+        except BlockingIOError:
+            return _Vote.END_BATCH
+        return _Vote.GO_ON
+
+    def _answer(self, outcomes: list[Outcome], *, spent: bool) -> None:
+        if spent:
+            self._channel.send(SPENT)
+        self._channel.send(outcomes)
