@@ -46,6 +46,28 @@ class Session:
         self._open(load_settings(config, engine=engine, search=True))
 
     @classmethod
+    def from_mpi(cls, config: ConfigSource = None) -> Self:
+        """Under ``mpiexec -n N python script.py``, a session whose pilots are the other ranks.
+
+        It returns on rank 0 alone. Each other rank serves as a one-core pilot, and exits with code
+        0 when the session closes. With one rank, a local pilot serves.
+        """
+        from pilotage.driver.ranks import OtherRanks
+
+        ranks = OtherRanks.enlist()
+        with contextlib.ExitStack() as on_error:
+            if ranks:
+                on_error.callback(ranks.dismiss)
+            session = cls(config)
+            on_error.callback(session.close)
+            if ranks:
+                session._thread.run(ranks.start_pilots(session._fleet))
+            else:
+                session.submit_pilot()
+            on_error.pop_all()
+        return session
+
+    @classmethod
     def _from_settings(cls, settings: Settings, own_pilot: PilotSpec | None = None) -> Self:
         session = cls.__new__(cls)
         session._open(settings, own_pilot)
