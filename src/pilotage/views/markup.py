@@ -37,7 +37,7 @@ def badge(state: str) -> Html:
 
 @functools.cache
 def stylesheet(name: str) -> Html:
-    return tag("style", Html(Path(__file__).with_name(name).read_text(encoding="utf-8")))
+    return tag("style", Html((Path(__file__).parent / name).read_text(encoding="utf-8")))
 
 
 def _markup(child: object) -> str:

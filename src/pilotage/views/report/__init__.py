@@ -1,0 +1,1 @@
+"""The run report: one HTML file, made from an event record."""
