@@ -54,7 +54,7 @@ def describe_exit(returncode: int) -> str:
     if returncode >= 0:
         return f"exited with code {returncode}"
     if returncode == -signal.SIGSTOP:
-        return "was frozen by SIGSTOP, and killed when it stayed so"
+        return "was killed after it, or a process under it, had stayed frozen by SIGSTOP"
     try:
         return f"was killed by {signal.Signals(-returncode).name}"
     except ValueError:

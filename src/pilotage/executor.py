@@ -220,6 +220,11 @@ class Executor(concurrent.futures.Executor):
         request = "".join(f", {name}={value!r}" for name, value in self._keywords.items())
         return f"<Executor {self._base.route.binding}{request}>"
 
+    def _repr_html_(self) -> str:
+        from pilotage.views.notebook import executor_html
+
+        return executor_html(self)
+
     def _uses(self, pilot_id: str) -> bool:
         return self._base.route.pilots is None or pilot_id in self._base.route.pilots
 

@@ -138,3 +138,17 @@ def test_a_queued_pilot_times_out_and_can_be_cancelled():
 def test_an_executor_that_owns_its_session_refuses_the_impossible_at_once():
     with pilotage.Executor(2) as ex, pytest.raises(pilotage.UnmatchedError, match=r"64.*2"):
         ex.options(cores=64).submit(int).result(PATIENCE)
+
+
+def test_what_stays_frozen_is_killed_and_nothing_else(session, gate):
+    healthy, frozen = session.submit_pilot(cores=2), session.submit_pilot(cores=1)
+    ex = session.executor().options(pilot=healthy.id)
+    stops = ex.run(["sh", "-c", "sh -c 'kill -STOP $$'; true"])
+    bystander = ex.submit(gate)
+    frozen.wait(PATIENCE)
+    os.kill(int(frozen.job_id), signal.SIGSTOP)
+    with pytest.raises(pilotage.TaskCrashedError, match="SIGSTOP"):
+        stops.result(PATIENCE)
+    until(lambda: frozen.state == "failed")
+    gate.open()
+    assert bystander.result(PATIENCE) == healthy.id and len(gate.arrivals()) == 1

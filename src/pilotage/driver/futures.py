@@ -124,6 +124,11 @@ class Future(concurrent.futures.Future[T]):
         where = f" on {self._task.pilot_id}" if self._task.pilot_id else ""
         return f"<Future {self.task_id} {self._task.function.name}: {self.state}{where}>"
 
+    def _repr_html_(self) -> str:
+        from pilotage.views.notebook import future_html
+
+        return future_html(self)
+
     def _settle(self, result: Any, error: BaseException | None = None) -> bool:
         """Set the outcome, if there is none. True if callbacks must now be run."""
         with self._condition:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+from pilotage.processes import warden
 from pilotage.processes.channel import Channel
 
 _CLOSE_SECONDS = 10
@@ -56,7 +57,7 @@ class Family:
             ours, theirs = socket.socketpair()
             with theirs:
                 # -P: a stray module in the current folder must not shadow the standard library.
-                argv = [sys.executable, "-P", "-m", "pilotage.processes.warden"]
+                argv = [sys.executable, "-P", "-m", warden.MODULE]
                 process = subprocess.Popen(
                     [*argv, str(theirs.fileno()), str(os.getpid()), *self._preload],
                     stdin=subprocess.DEVNULL,

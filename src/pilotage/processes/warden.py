@@ -9,11 +9,13 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 import os
 import select
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,10 +24,13 @@ from pilotage.processes.framing import BlockingChannel
 if TYPE_CHECKING:
     import psutil
 
+MODULE = "pilotage.processes.warden"
 #: The signals with which batch systems announce the end of a job.
 END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
-#: A child that stays stopped for this many of the warden's own waking seconds is killed.
-FROZEN_SECONDS = 10
+#: A child is killed as frozen once it has been found stopped at this many looks in a row. Counting
+#: looks, not seconds, spares a job that was suspended whole, warden and all.
+_FROZEN_LOOKS = 3
+_LOOK_SECONDS = 5.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -42,7 +47,7 @@ class _Child:
     def __init__(self, ticket: int) -> None:
         self.ticket = ticket
         self.descendants: list[psutil.Process] = []
-        self.seconds_stopped: int | None = None
+        self.looks_stopped = 0
 
 
 class _Forked(BaseException):
@@ -69,6 +74,7 @@ class _Warden:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
     def serve(self, owner: int) -> None:
+        next_look = time.monotonic() + _LOOK_SECONDS
         try:
             # A process that the owner forked may hold the socket open, hence the second test.
             while os.getppid() == owner:
@@ -79,8 +85,9 @@ class _Warden:
                     self._reap()
                 if orders in ready:
                     self._obey()
-                if not ready:
+                if time.monotonic() > next_look:
                     self._kill_frozen()
+                    next_look = time.monotonic() + _LOOK_SECONDS
         except (EOFError, ConnectionError):
             pass
         finally:
@@ -145,24 +152,20 @@ class _Warden:
     def _reap(self) -> None:
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+                pid, status = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
                 return
             if pid == 0:
                 return
-            child = self._children.get(pid)
+            child = self._children.pop(pid, None)
             if child is None:  # An orphan that we had adopted.
                 continue
-            if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
-                child.seconds_stopped = 0 if os.WIFSTOPPED(status) else None
-                continue
-            del self._children[pid]
             _kill_group(pid)
             while remains := {*self._orphans_of(pid), *child.descendants}:
                 child.descendants = []
                 if not _kill_and_wait(remains):
                     break
-            frozen = (child.seconds_stopped or 0) >= FROZEN_SECONDS
+            frozen = child.looks_stopped >= _FROZEN_LOOKS
             code = -signal.SIGSTOP.value if frozen else os.waitstatus_to_exitcode(status)
             self._channel.send((child.ticket, "exited", code))
 
@@ -171,11 +174,11 @@ class _Warden:
         os.kill(pid, signal.SIGKILL)
 
     def _kill_frozen(self) -> None:
+        frozen = _branches_with_a_stopped_process(self._pid) if self._children else set()
         for pid, child in self._children.items():
-            if child.seconds_stopped is not None:
-                child.seconds_stopped += 1
-                if child.seconds_stopped == FROZEN_SECONDS:
-                    self._kill(pid)
+            child.looks_stopped = child.looks_stopped + 1 if pid in frozen else 0
+            if child.looks_stopped == _FROZEN_LOOKS:
+                self._kill(pid)
 
     def _orphans_of(self, pid: int) -> list["psutil.Process"]:
         import psutil
@@ -201,6 +204,22 @@ def _children_of(pid: int, *, recursive: bool) -> list["psutil.Process"]:
         return psutil.Process(pid).children(recursive)
     except psutil.Error:
         return []
+
+
+def _branches_with_a_stopped_process(root: int) -> set[int]:
+    """Which of the root's children are stopped, or have a stopped descendant in their care."""
+    import psutil
+
+    found = set()
+    for process in _children_of(root, recursive=True):
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            if process.status() != psutil.STATUS_STOPPED:
+                continue
+            line = [process, *itertools.takewhile(lambda up: up.pid != root, process.parents())]
+            # Below another warden, such as a local pilot's, it is that one's business.
+            if not any(MODULE in between.cmdline() for between in line[1:-1]):
+                found.add(line[-1].pid)
+    return found
 
 
 def _kill_group(leader: int) -> None:
