@@ -18,6 +18,7 @@ from pilotage.errors import (
 if TYPE_CHECKING:
     from pilotage.commands import run
     from pilotage.config.rules import needs
+    from pilotage.dispatching import dispatch
     from pilotage.executor import Executor
     from pilotage.pilot import Pilot
     from pilotage.session import Session
@@ -38,6 +39,7 @@ __all__ = [
     "TaskTimeoutError",
     "UnmatchedError",
     "context",
+    "dispatch",
     "needs",
     "progress",
     "run",
@@ -49,6 +51,7 @@ _HOMES = {
     "Pilot": "pilot",
     "Session": "session",
     "context": "task_context",
+    "dispatch": "dispatching",
     "needs": "config.rules",
     "progress": "views.progress",
     "run": "commands",

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from pilotage.processes import warden
 from pilotage.processes.channel import Channel
+from pilotage.processes.launched import without_launcher_variables
 
 _CLOSE_SECONDS = 10
 
@@ -60,6 +61,7 @@ class Family:
                 argv = [sys.executable, "-P", "-m", warden.MODULE]
                 process = subprocess.Popen(
                     [*argv, str(theirs.fileno()), str(os.getpid()), *self._preload],
+                    env=without_launcher_variables(os.environ),
                     stdin=subprocess.DEVNULL,
                     stdout=self._output[0],
                     stderr=self._output[1],

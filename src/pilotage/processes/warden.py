@@ -122,7 +122,7 @@ class _Warden:
 
     def _become(self, launch: Launch, fds: list[int]) -> None:
         os.setsid()
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         signal.set_wakeup_fd(-1)
         for number in (*END_SIGNALS, signal.SIGHUP, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
@@ -239,6 +239,10 @@ def _kill_and_wait(processes: Iterable["psutil.Process"]) -> bool:
     processes.sort(key=lambda process: process.pid)
     _, alive = psutil.wait_procs(processes, timeout=2)
     return not alive
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _prctl(option: int, value: int) -> None:
