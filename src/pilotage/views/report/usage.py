@@ -13,7 +13,7 @@ from pilotage.views.report.history import History, PilotLife, Span
 
 CORES = "cores"
 #: Past this many cores and units, a row of the timeline stands for several.
-_MAX_ROWS = 256
+_MAX_ROWS = 160
 #: Times come from several clocks, so spans that overlap by less are taken to follow each other.
 _SLACK_SECONDS = 0.002
 
