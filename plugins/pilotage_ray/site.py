@@ -1,0 +1,88 @@
+"""The ``ray`` site: pilots that are nothing but actors, on the nodes of a running cluster."""
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from pilotage.config.pilots import PilotSpec
+from pilotage.engine import Ticket
+from pilotage.errors import SubmitError
+from pilotage.sites.dispatcher import Dispatcher, JobEvents, PilotJob
+from pilotage_ray import room
+from pilotage_ray.agents import Agents
+
+#: Ray's count of what is free lags by up to this long.
+_LAG_SECONDS = 0.3
+
+
+class _Claim(NamedTuple):
+    node_id: str
+    room: room.Room
+    actor: Any
+    serving: asyncio.Task[None]
+
+
+class ClusterDispatcher(Dispatcher):
+    def __init__(self, agents: Agents) -> None:
+        self._agents = agents
+        self._jobs: dict[str, list[_Claim]] = {}
+        self._numbers = itertools.count(1)
+
+    async def expand(self, spec: PilotSpec) -> list[PilotSpec]:
+        nodes = await self._nodes()
+        if any(node.free != node.total for node in nodes):
+            await asyncio.sleep(_LAG_SECONDS)
+            nodes = await self._nodes()
+        return room.expand(spec, nodes)
+
+    async def submit(self, job: PilotJob, events: JobEvents) -> str:
+        ticket = msgspec.json.decode(job.ticket.read_bytes(), type=Ticket)
+        nodes = await self._nodes()
+        claims = []
+        for node, reserved in room.choose(job.spec, nodes):
+            actor = self._agents.cluster.start_actor(node.id, reserved)
+            own = msgspec.structs.replace(ticket, spec=room.sized(ticket.spec, reserved))
+            serving = asyncio.create_task(self._serve(actor, own, _name(node, nodes), events))
+            claims.append(_Claim(node.id, reserved, actor, serving))
+            events.waiting(f"It waits for Ray to give it {reserved} on {node.name}.")
+        job_id = str(next(self._numbers))
+        self._jobs[job_id] = claims
+        return job_id
+
+    async def cancel(self, job_ids: Sequence[str]) -> None:
+        claims = [claim for job_id in job_ids for claim in self._jobs.pop(job_id, ())]
+        for claim in claims:
+            claim.serving.cancel()
+            self._agents.cluster.kill(claim.actor)
+        await asyncio.gather(*(claim.serving for claim in claims), return_exceptions=True)
+
+    async def close(self) -> None:
+        await self.cancel(list(self._jobs))
+
+    async def _nodes(self) -> list[room.ClusterNode]:
+        cluster = await self._agents.connect(None)
+        if cluster.head:
+            raise SubmitError(
+                "The site 'ray' needs a running Ray cluster, but Pilotage found none and has "
+                "started its own. Call ray.init() before opening the session, or set RAY_ADDRESS."
+            )
+        nodes = await self._agents.in_thread(cluster.nodes)
+        claims = list(itertools.chain(*self._jobs.values()))
+        return [node.less([c.room for c in claims if c.node_id == node.id]) for node in nodes]
+
+    async def _serve(self, actor: Any, ticket: Ticket, name: str, events: JobEvents) -> None:
+        async def at_end(failure: str | None) -> None:
+            if failure:
+                events.ended(failure)
+
+        start = self._agents.cluster.call(actor.serve_cluster, ticket, name)
+        await self._agents.serve(actor, start, at_end)
+
+
+def _name(node: room.ClusterNode, nodes: Sequence[room.ClusterNode]) -> str:
+    """Its host's name, made unique if several of Ray's nodes share the host."""
+    shared = sum(other.name == node.name for other in nodes) > 1
+    return f"{node.name}-{node.id[:8]}" if shared else node.name
