@@ -113,8 +113,8 @@ class Demo:
         self._session.dask_client()
         totals = dd.from_pandas(frame, npartitions=4).groupby("pilot")[sizes].sum().compute()
         _check(totals.to_dict() == frame.groupby("pilot")[sizes].sum().to_dict(), "sums")
-        return "a dataframe of those: " + ", ".join(
-            f"{pilot} packed {size / 1e6:.1f} MB into {compressed / 1e6:.1f}"
+        return "summed a dataframe: " + ", ".join(
+            f"{pilot} packed {size / 1e6:.1f} MB into {compressed / 1e6:.1f} MB"
             for pilot, size, compressed in totals.sort_index().itertuples()
         )
 
@@ -144,7 +144,8 @@ class Demo:
         return f"{len(tasks)} tasks took turns with {len(_LICENCES)} declared licences"
 
     def _gpus(self) -> str:
-        if not self._session.pilots[0].ads()[0].get("GPUs"):
+        (slot,) = self._session._monitor.status().pilots[0].slots
+        if not slot.units.get("GPUs"):
             raise CannotRun("no GPU was found on this machine")
         tasks = self._take_turns("GPUs", gpus=1)
         _check(all(shown == gpu.removeprefix("CUDA") for gpu, shown in tasks), "visible devices")
@@ -178,7 +179,7 @@ class Demo:
 
         if device != "host":
             _require_device(device)
-            self._session.submit_pilot(cores=1, accelerators=[device]).wait()
+            self._session.submit_pilot(cores=1, gpus=0, accelerators=[device]).wait()
         numbers = np.arange(4096, dtype=np.float32)
         square = accel.Program("demo", source=_SQUARE).kernel("square", returns=0)
         group = self._executor.options(core_group=2, accelerator=device)
