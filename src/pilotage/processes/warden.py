@@ -31,6 +31,7 @@ END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 #: looks, not seconds, spares a job that was suspended whole, warden and all.
 _FROZEN_LOOKS = 3
 _LOOK_SECONDS = 5.0
+FROZEN_SECONDS = round((_FROZEN_LOOKS - 1) * _LOOK_SECONDS)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
