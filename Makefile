@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 # Every pilot starts Python afresh, which is slow without cached byte-code.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-ray lint bench
+.PHONY: demo test test-ray soak lint bench
 
 demo: $(VENV)/core
 	pilotage demo
@@ -16,6 +16,9 @@ test: $(VENV)/test
 
 test-ray: $(VENV)/test
 	tests/isolated pytest tests/ray_engine $(ARGS)
+
+soak: $(VENV)/test
+	tests/isolated unshare --mount python tests/soak.py $(ARGS)
 
 lint: $(VENV)/test
 	ruff check .
