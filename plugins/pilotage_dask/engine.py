@@ -24,7 +24,9 @@ from pilotage_dask.link import CommLink
 if TYPE_CHECKING:
     from pilotage.session import Session
 
-_CONNECT_SECONDS = 10
+#: An address that refuses gets the first of these. One that is silent or slow gets both.
+_CONNECT_SECONDS = (4, 25)
+_HEAD_START_SECONDS = 0.5
 
 
 class DaskEngine:
@@ -79,18 +81,35 @@ async def _dial(addresses: list[str], key: str) -> Comm:
             "does not share that folder: set directory to one that it does."
         )
     arguments = security_from(key).get_connection_args("worker")
-    failures = []
-    for address in addresses:
-        try:
-            comm: Comm = await asyncio.wait_for(
-                connect(address, _CONNECT_SECONDS, **arguments), 2 * _CONNECT_SECONDS
-            )
-        except OSError as error:
-            failures.append(f"{address}: {error.__cause__ or error!r}")
-        else:
-            comm.allow_offload = False
-            return comm
+    # All at once, as a firewall makes one hang; but the likelier ones have a head start.
+    tries = [
+        asyncio.create_task(_try(address, arguments, place * _HEAD_START_SECONDS))
+        for place, address in enumerate(addresses)
+    ]
+    try:
+        for finished in asyncio.as_completed(tries):
+            if not isinstance(comm := await finished, str):
+                comm.allow_offload = False
+                return comm
+    finally:
+        for each in tries:
+            each.cancel()
     raise PilotFailedError(
-        "The agent could not reach the driver. Set the site's interface to one that the nodes "
-        "can reach. Tried:\n" + "\n".join(failures)
+        "The agent could not reach the driver. If the session is still open, set the site's "
+        "interface to one that the nodes can reach. Tried:\n"
+        + "\n".join(str(each.result()) for each in tries)
     )
+
+
+async def _try(address: str, arguments: dict[str, Any], delay: float) -> Comm | str:
+    """A connection, or why there is none."""
+    await asyncio.sleep(delay)
+    for seconds in _CONNECT_SECONDS:
+        try:
+            comm: Comm = await asyncio.wait_for(connect(address, seconds, **arguments), seconds + 5)
+            return comm
+        except OSError as error:
+            cause = error.__cause__ or error
+            if not isinstance(cause, TimeoutError):
+                return f"{address}: {cause.__cause__ or cause}"
+    return f"{address}: no answer"

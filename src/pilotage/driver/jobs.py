@@ -6,9 +6,9 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -66,6 +66,7 @@ class Jobs:
         self._settings = fleet.settings
         self.dispatchers: dict[str, Dispatcher] = {}
         self._composites: dict[str, CompositeDispatcher] = {}
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._jobs: dict[PilotRecord, Job] = {}
         self._submissions: dict[PilotRecord, asyncio.Event] = {}
         #: For each pilot, the composites that it went through and the site that it came to.
@@ -119,20 +120,27 @@ class Jobs:
             attempt = functools.partial(self._submit_to, pilot, route)
             await composite.submit(attempt, self._queued_by_site())
             return
-        dispatcher = await self._dispatcher(site)
-        spec = await dispatcher.resolve(pilot.spec)
+        spec = await (await self._dispatcher(site)).resolve(pilot.spec)
         contact = dict(await (await self._fleet.engine()).contact(site))
-        if pilot.state in FINAL:
-            return
-        stem = self._fleet.directory.pilot_file(pilot.number, pilot.id, "log")
+        async with self._turns[
+            name
+        ]:  # One at a time, which also spares a cancelled pilot its turn.
+            if pilot.state not in FINAL:
+                await self._hand_over(pilot, spec, site, contact)
+
+    async def _hand_over(
+        self, pilot: PilotRecord, spec: PilotSpec, site: Site, contact: dict[str, Any]
+    ) -> None:
+        dispatcher = self.dispatchers[site.name]
+        log = self._fleet.directory.pilot_file(pilot.number, pilot.id, "log")
         asked, pilot.spec = pilot.spec, spec
         try:
-            files = PilotJob.beside(stem, pilot.id, spec, site, os.getcwd())
+            files = PilotJob.beside(log, pilot.id, spec, site, os.getcwd())
             ticket = Ticket(pilot.id, spec, site, self._settings.engine, contact)
             write_private(files.ticket, msgspec.json.encode(ticket))
             write_private(files.log, b"")
             job = self._jobs[pilot] = Job(self._fleet, pilot, files, dispatcher)
-            pilot.site = name
+            pilot.site = site.name
             pilot.job_id = await dispatcher.submit(files, job)
         except Exception as error:
             self._jobs.pop(pilot, None)

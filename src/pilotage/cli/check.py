@@ -1,0 +1,132 @@
+"""``pilotage check``."""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import logging
+import os
+import platform
+import shutil
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import click
+from msgspec.structs import replace
+
+from pilotage.config.pilots import PilotSpec
+from pilotage.config.settings import Settings, load_settings
+from pilotage.config.sites import BATCH_DISPATCHERS, Site
+from pilotage.config.units import format_size, format_time
+from pilotage.errors import PilotageError
+from pilotage.pilot import Pilot
+from pilotage.session import Session
+
+#: The wait for a pilot, at a site that sets no ``start_timeout``.
+_START_SECONDS = 300.0
+_TASK_SECONDS = 120.0
+_WALLTIME = 600.0
+#: Functions and results are pickled by these, so both ends need the same versions.
+_PACKAGES = ("pilotage", "cloudpickle", "dask", "distributed")
+
+
+class Finding(NamedTuple):
+    #: ``ok``, ``note`` or ``FAIL``.
+    verdict: str
+    text: str
+
+
+@click.command("check")
+@click.option("--config", metavar="FILE", help="The configuration, if not the usual one.")
+def command(config: str | None) -> None:
+    """Start one small pilot at each site, and say what works and what to change."""
+    settings = load_settings(config, search=True)
+    sites = settings.configured_sites()
+    click.echo(f"Starting a small pilot at: {', '.join(site.name for site in sites)}")
+    logging.getLogger("pilotage").setLevel(logging.ERROR)  # The findings say it all.
+    failed = []
+    bare = replace(settings, pilots=(), rules=(), unmatched_timeout=0.0)
+    with ThreadPoolExecutor(len(sites)) as threads, Session._from_settings(bare) as session:
+        reports = threads.map(lambda site: list(_examine(session, settings, site)), sites)
+        for site, findings in zip(sites, reports, strict=True):
+            click.echo(f"\n{site.name} ({site.dispatcher})")
+            for verdict, text in findings:
+                click.echo(f"  {verdict:4}  {text}".replace("\n", "\n        "))
+            failed += [site.name] * any(finding.verdict == "FAIL" for finding in findings)
+    if failed:
+        raise click.ClickException(f"These sites do not work yet: {', '.join(failed)}.")
+    click.echo("\nEvery site works.")
+
+
+def _examine(session: Session, settings: Settings, site: Site) -> Iterator[Finding]:
+    start = time.monotonic()
+    try:
+        record = session._thread.run(session._fleet.submit(_small_pilot(settings, site)))
+    except PilotageError as error:
+        yield Finding("FAIL", f"{error}\nCheck the site's dispatcher, queue, account and submit_args.")
+        return
+    pilot = session._handle(record)
+    yield Finding("ok", f"It took the job, as {pilot.job_id}.")
+    try:
+        pilot.wait(site.start_timeout or _START_SECONDS)
+        yield Finding("ok", f"The agent joined after {format_time(time.monotonic() - start)}.")
+        yield from _try_tasks(session.executor(pilots=[pilot]), pilot, site)
+    except Exception as error:
+        advice = "Check the site's setup, python and interface, and that nodes share directory."
+        if "waiting" in str(error) and not record.nodes:
+            advice = "Check the site's queue, or allow more time with start_timeout."
+        yield Finding("FAIL", f"{str(error) or 'A task did not finish.'}\n{advice}")
+    finally:
+        with contextlib.suppress(RuntimeError):  # The session has closed.
+            pilot.cancel()
+
+
+def _small_pilot(settings: Settings, site: Site) -> PilotSpec:
+    """One core, with the queue and account that the site's own pilots would use."""
+    specs = (template.spec for template in settings.pilots)
+    like = next((spec for spec in specs if site in settings.members(spec.site)), PilotSpec())
+    walltime = min(like.walltime or _WALLTIME, _WALLTIME)
+    return PilotSpec(
+        site.name,
+        every_node=False,
+        cores=1,
+        gpus=like.gpus and 1,  # A GPU queue may take no job without one.
+        walltime=walltime if site.dispatcher in BATCH_DISPATCHERS else None,
+        queue=like.queue,
+        account=like.account,
+    )
+
+
+def _try_tasks(executor: Executor, pilot: Pilot, site: Site) -> Iterator[Finding]:
+    question = os.getcwd(), site.mpi_launcher[0] if site.mpi_launcher else "mpiexec"
+    there, here = executor.submit(_look, *question).result(_TASK_SECONDS), _look(*question)
+    for node in pilot._record.nodes.values():
+        inventory = node.inventory
+        units = "".join(f", {len(ids)} {tag}" for tag, ids in inventory.units.items() if ids)
+        memory = format_size(inventory.amounts.get("Memory", 0))
+        yield Finding("ok", f"A task ran on {node.name}, which offers {inventory.cores} core(s), {memory}{units}.")
+    if there["python"][:2] != here["python"][:2]:
+        theirs, ours = (".".join(side["python"]) for side in (there, here))
+        yield Finding("FAIL", f"Its Python is {theirs}, and ours is {ours}. Set the site's python.")
+    for name in _PACKAGES:
+        if there[name] != here[name]:
+            yield Finding("note", f"It has {name} {there[name]}, and we have {here[name]}. Install the same.")
+    if not there["folder"]:
+        yield Finding("FAIL", f"It cannot see {question[0]}. Work in a folder that the nodes share.")
+    if not there["launcher"]:
+        yield Finding("note", f"It has no {question[1]}. For MPI tasks, load MPI in setup, or set mpi_launcher.")
+    elif not there["mpi4py"]:
+        yield Finding("note", "It has no mpi4py. For MPI functions: pip install 'pilotage[mpi]'.")
+    else:
+        yield Finding("ok", f"It has mpi4py and {there['launcher']}.")
+
+
+def _look(folder: str, launcher: str) -> dict[str, Any]:
+    return {
+        "python": platform.python_version_tuple(),
+        "folder": os.path.isdir(folder),
+        "launcher": shutil.which(launcher),
+        "mpi4py": importlib.util.find_spec("mpi4py") is not None,
+        **{name: importlib.metadata.version(name) for name in _PACKAGES},
+    }

@@ -1,0 +1,82 @@
+"""``pilotage script``."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from pilotage.config.pilots import PilotSpec
+from pilotage.config.settings import Settings, load_settings
+from pilotage.config.sites import Site
+from pilotage.driver.directory import pilot_file_name, runs_folder
+from pilotage.errors import SubmitError
+from pilotage.sites.batch import BatchDispatcher
+from pilotage.sites.catalog import dispatcher_for
+from pilotage.sites.commands import Command
+from pilotage.sites.dispatcher import PilotJob
+from pilotage.sites.file_list import file_list_text
+from pilotage.sites.script import script_text
+
+
+@click.command("script")
+@click.option("--config", metavar="FILE", help="The configuration, if not the usual one.")
+def command(config: str | None) -> None:
+    """Print each pilot's submit command and script, and submit nothing."""
+    settings = load_settings(config, search=True)
+    if not settings.pilots:
+        click.echo("The configuration lists no [[pilots]]. Here is a plain one for each site.\n")
+    refused = False
+    for pilot_id, number, spec, remark in _pilots(settings):
+        members = settings.members(spec.site)
+        refusals = 0
+        for site in members:
+            through = f" (through {spec.site})" if site.name != spec.site else ""
+            click.echo(f"# ---- {pilot_id} at {site.name}{through}{remark}")
+            log = Path(settings.directory or runs_folder() / "RUN")
+            log /= pilot_file_name(number, pilot_id, "log")
+            try:
+                click.echo(os.fsencode(_describe(site, pilot_id, spec, log)))
+            except SubmitError as error:
+                click.echo(f"# It cannot be submitted: {error}\n", err=True)
+                refusals += 1
+        refused |= refusals == len(members)
+    if refused:
+        raise SystemExit(1)
+
+
+def _pilots(settings: Settings) -> Iterator[tuple[str, int, PilotSpec, str]]:
+    """The first pilot of each entry, with its id, its number and a word on the others."""
+    number = unnamed = 0
+    for template in settings.pilots:
+        remark = f", and {template.count - 1} more like it" if template.count > 1 else ""
+        if template.max_count:
+            remark += f", up to {template.max_count} on demand"
+        yield template.id or f"pilot.{unnamed:04d}", number, template.spec, remark
+        number += template.count
+        unnamed += 0 if template.id else template.count
+    for site in () if settings.pilots else settings.configured_sites():
+        yield "pilot.0000", 0, PilotSpec(site.name), ""
+
+
+def _describe(site: Site, pilot_id: str, spec: PilotSpec, log: Path) -> str:
+    if site.dispatcher == "ray":
+        return "# Ray starts its agents, so there is no command and no script.\n"
+    dispatcher = dispatcher_for(site)
+    if site.dispatcher != "allocation":  # The job that it will run in may not exist yet.
+        spec = asyncio.run(dispatcher.resolve(spec))
+    job = PilotJob.beside(log, pilot_id, spec, site, os.getcwd())
+    script = script_text(site, job)
+    if isinstance(dispatcher, BatchDispatcher):
+        submit = dispatcher.submit_command(job)
+    else:
+        submit = Command(site.script_command(job.script))
+    if submit.stdin == script:
+        text = f"{submit} < {Command([str(job.script)])}\n"
+    else:
+        text = f"{submit} <<'END'\n{submit.stdin}END\n" if submit.stdin else f"{submit}\n"
+    text += f"\n# {job.script.name}:\n{script}"
+    if spec.inputs:
+        text += f"\n# {job.file_list.name}:\n{file_list_text(job, site.file_list)}"
+    return text

@@ -1,0 +1,281 @@
+"""The one dispatcher that runs a batch system's commands.
+
+Each system is a subclass that only builds arguments and parses text. One task asks after all of a
+site's jobs with one query: often when something has just happened, and ever more rarely after.
+"""
+
+import abc
+import asyncio
+import contextlib
+import enum
+import logging
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import msgspec
+
+from pilotage.config.sites import Site
+from pilotage.errors import SubmitError, describe_exit
+from pilotage.sites import commands
+from pilotage.sites.commands import Command, CommandError, Reply
+from pilotage.sites.dispatcher import Dispatcher, JobEvents, PilotJob
+from pilotage.sites.script import write_job_files
+
+logger = logging.getLogger("pilotage")
+
+COMMAND_SECONDS = 60.0
+#: The time between queries starts at the first of these, and grows to the second.
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
+#: How long ``cancel`` waits for jobs to leave the queue.
+CANCEL_SECONDS = 30.0
+_FAILURES_BEFORE_WARNING = 3
+
+
+class Phase(enum.Enum):
+    WAITING = enum.auto()
+    RUNNING = enum.auto()
+    #: It will never serve, but it is still in the queue, perhaps until it is cancelled.
+    DOOMED = enum.auto()
+    ENDED = enum.auto()
+
+
+class Status(msgspec.Struct, frozen=True):
+    phase: Phase
+    #: Why it waits, in the system's words; or how it ended, as in "exited with code 1".
+    detail: str = ""
+
+
+class _Tracked:
+    def __init__(self, events: JobEvents) -> None:
+        self.events = events
+        self.gone = asyncio.Event()
+        self.has_run = self.missed = False
+        #: The fleet has heard of its end, or has asked for it.
+        self.over = False
+        #: It is to be cancelled, and the system has not confirmed that yet.
+        self.cancel_failed = False
+        self.explanation = ""
+        self.explained_at = -math.inf
+
+
+class BatchDispatcher(Dispatcher):
+    #: The system's name, for messages.
+    system: ClassVar[str]
+    verdict_seconds = 15.0
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._jobs: dict[str, _Tracked] = {}
+        self._pause = FIRST_PAUSE
+        self._failures = 0
+        self._news = asyncio.Event()
+        self._watcher: asyncio.Task[None] | None = None
+
+    # What each system supplies.
+
+    @abc.abstractmethod
+    def submit_command(self, job: PilotJob) -> Command:
+        """Raises ``SubmitError`` for a job that this system cannot be asked for."""
+
+    @abc.abstractmethod
+    def parse_job_id(self, text: str) -> str | None: ...
+
+    @abc.abstractmethod
+    def status_command(self, job_ids: Sequence[str]) -> Command: ...
+
+    @abc.abstractmethod
+    def parse_status(self, reply: Reply) -> Mapping[str, Status] | None:
+        """The jobs that the system knows of, or ``None`` if the query failed."""
+
+    @abc.abstractmethod
+    def cancel_command(self, job_ids: Sequence[str]) -> Command: ...
+
+    def detail_command(self, job_id: str, status: Status | None) -> Command | None:
+        """A way to learn more of a job that waits, has ended or is not listed (``None``)."""
+        return None
+
+    def parse_detail(self, text: str, status: Status | None) -> str | None:
+        """A better ``Status.detail``."""
+        return None
+
+    def refuse(self, what: str, value: object, characters: str = "") -> str:
+        """The value as text, unless it has a control character or one that the system acts on."""
+        for character in str(value):
+            if character in characters or character < " ":
+                raise SubmitError(
+                    f"{self.system} cannot take {character!r} in {what}: {str(value)!r}. "
+                    "Choose another."
+                )
+        return str(value)
+
+    def queue_and_account(self, job: PilotJob, queue_flag: str, account_flag: str) -> list[str]:
+        words: list[str] = []
+        if queue := job.spec.queue or self.site.queue:
+            words += queue_flag, self.refuse("a queue", queue)
+        if account := job.spec.account or self.site.account:
+            words += account_flag, self.refuse("an account", account)
+        return words
+
+    # What the fleet calls.
+
+    async def submit(self, job: PilotJob, events: JobEvents) -> str:
+        command = self.submit_command(job)
+        write_job_files(self.site, job)
+        try:
+            reply = await commands.run(command, 2 * COMMAND_SECONDS)
+        except CommandError as error:
+            raise SubmitError(
+                f"Site {self.site.name!r} did not take {job.pilot_id}: {error}"
+            ) from None
+        job_id = self.parse_job_id(reply.out)
+        if job_id is None:
+            raise SubmitError(
+                f"Site {self.site.name!r} refused {job.pilot_id}: {reply.words()}\n"
+                f"The command {describe_exit(reply.code)}, and gave no job id: {command}"
+            )
+        self._jobs[job_id] = _Tracked(events)
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch())
+        self.expect_news()
+        return job_id
+
+    async def cancel(self, job_ids: Sequence[str]) -> None:
+        jobs = {job_id: self._jobs[job_id] for job_id in job_ids if job_id in self._jobs}
+        for job in jobs.values():
+            job.over = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(CANCEL_SECONDS):
+                await self._send_cancel(list(jobs))
+                self.expect_news()
+                for job in jobs.values():
+                    await job.gone.wait()
+
+    def expect_news(self) -> None:
+        if not self._failures:
+            self._pause = FIRST_PAUSE
+            self._news.set()
+
+    async def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+        if self._jobs:
+            logger.warning(
+                "%s has not confirmed that some jobs have ended. If they remain, run: %s",
+                self.system,
+                self.cancel_command(list(self._jobs)),
+            )
+
+    # Watching.
+
+    async def _watch(self) -> None:
+        took = 0.0
+        while self._jobs:
+            await asyncio.sleep(max(FIRST_PAUSE, took))  # A slow system is asked less often.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), self._pause - FIRST_PAUSE)
+            self._news.clear()
+            self._pause = min(self._pause * (2 if self._failures else 1.2), LONGEST_PAUSE)
+            start = time.monotonic()
+            await self._poll()
+            took = min(time.monotonic() - start, LONGEST_PAUSE)
+
+    async def _poll(self) -> None:
+        jobs = dict(self._jobs)
+        try:
+            statuses = await self._query(list(jobs))
+        except CommandError as error:
+            self._query_failed(error)
+            return
+        self._failures = 0
+        for job_id, job in jobs.items():
+            await self._update(job_id, job, statuses.get(job_id))
+        waiting = [id for id in jobs if id in statuses and statuses[id].phase is Phase.WAITING]
+        if waiting:  # One at a time, as each costs a command.
+            job_id = min(waiting, key=lambda id: jobs[id].explained_at)
+            jobs[job_id].explained_at = time.monotonic()
+            jobs[job_id].explanation = await self._detail(job_id, statuses[job_id]) or ""
+        for job_id in waiting:
+            why = jobs[job_id].explanation or statuses[job_id].detail
+            jobs[job_id].events.waiting(
+                f"{self.system} has job {job_id} waiting: {why.rstrip('.')}."
+            )
+        await self._send_cancel([id for id, job in self._jobs.items() if job.cancel_failed])
+
+    async def _query(self, job_ids: Sequence[str]) -> Mapping[str, Status]:
+        command = self.status_command(job_ids)
+        reply = await commands.run(command, COMMAND_SECONDS)
+        statuses = None
+        with contextlib.suppress(ValueError, LookupError, TypeError):  # It is garbled.
+            statuses = self.parse_status(reply)
+        if statuses is None:
+            raise CommandError(f"{command.argv[0]} {describe_exit(reply.code)}: {reply.words()}")
+        return statuses
+
+    def _query_failed(self, error: CommandError) -> None:
+        """That says nothing about the jobs."""
+        self._failures += 1
+        for job in self._jobs.values():
+            job.events.waiting(f"{self.system} cannot be asked about the job: {error}")
+        if self._failures == _FAILURES_BEFORE_WARNING:
+            logger.warning("%s does not answer. Its pilots carry on. %s", self.system, error)
+
+    async def _update(self, job_id: str, job: _Tracked, status: Status | None) -> None:
+        if status and status.phase is Phase.WAITING and job.has_run:
+            status = Status(Phase.DOOMED, f"was put back in the queue ({status.detail})")
+        if status and status.phase in (Phase.WAITING, Phase.RUNNING):
+            job.missed = False
+            if status.phase is Phase.RUNNING:
+                job.has_run = True
+                job.events.waiting(f"Job {job_id} has started, but not every agent has joined.")
+            return
+        if not job.over:
+            how = await self._detail(job_id, status) or (status and status.detail)
+            if not how and not job.missed:  # Listings, and histories, can lag by a moment.
+                job.missed = True
+                self.expect_news()
+                return
+            job.over = True
+            how = how or f"is no longer listed, and {self.system} does not say how it ended"
+            job.events.ended(f"its job {job_id} {how}")
+        if status is None or status.phase is Phase.ENDED:
+            del self._jobs[job_id]
+            job.gone.set()
+
+    async def _detail(self, job_id: str, status: Status | None) -> str | None:
+        if command := self.detail_command(job_id, status):
+            with contextlib.suppress(CommandError, ValueError, LookupError, TypeError):
+                reply = await commands.run(command, self.verdict_seconds / 2)
+                return self.parse_detail(reply.out, status)
+        return None
+
+    async def _send_cancel(self, job_ids: Sequence[str]) -> None:
+        if not job_ids:  # With no id, bkill would take the user's latest job.
+            return
+        jobs = [self._jobs[job_id] for job_id in job_ids]
+        failed = True
+        try:
+            with contextlib.suppress(CommandError):
+                failed = (
+                    await commands.run(self.cancel_command(job_ids), COMMAND_SECONDS)
+                ).code != 0
+        finally:
+            for job in jobs:
+                job.cancel_failed = failed
+
+
+def minutes(seconds: float) -> int:
+    return math.ceil(seconds / 60)
+
+
+def megabytes(size: float) -> int:
+    return max(1, math.ceil(size / 2**20))
+
+
+def describe_code(code: int, signal_base: int = 128) -> str:
+    """How a job ended, by a code in which a signal is its number plus ``signal_base``."""
+    if signal_base < code <= signal_base + 64:
+        return f"{describe_exit(signal_base - code)} (code {code})"
+    return describe_exit(code)
