@@ -64,7 +64,9 @@ def _examine(session: Session, settings: Settings, site: Site) -> Iterator[Findi
     try:
         record = session._thread.run(session._fleet.submit(_small_pilot(settings, site)))
     except PilotageError as error:
-        yield Finding("FAIL", f"{error}\nCheck the site's dispatcher, queue, account and submit_args.")
+        yield Finding(
+            "FAIL", f"{error}\nCheck the site's dispatcher, queue, account and submit_args."
+        )
         return
     pilot = session._handle(record)
     yield Finding("ok", f"It took the job, as {pilot.job_id}.")
@@ -105,17 +107,27 @@ def _try_tasks(executor: Executor, pilot: Pilot, site: Site) -> Iterator[Finding
         inventory = node.inventory
         units = "".join(f", {len(ids)} {tag}" for tag, ids in inventory.units.items() if ids)
         memory = format_size(inventory.amounts.get("Memory", 0))
-        yield Finding("ok", f"A task ran on {node.name}, which offers {inventory.cores} core(s), {memory}{units}.")
+        yield Finding(
+            "ok",
+            f"A task ran on {node.name}, which offers {inventory.cores} core(s), {memory}{units}.",
+        )
     if there["python"][:2] != here["python"][:2]:
         theirs, ours = (".".join(side["python"]) for side in (there, here))
         yield Finding("FAIL", f"Its Python is {theirs}, and ours is {ours}. Set the site's python.")
     for name in _PACKAGES:
         if there[name] != here[name]:
-            yield Finding("note", f"It has {name} {there[name]}, and we have {here[name]}. Install the same.")
+            yield Finding(
+                "note", f"It has {name} {there[name]}, and we have {here[name]}. Install the same."
+            )
     if not there["folder"]:
-        yield Finding("FAIL", f"It cannot see {question[0]}. Work in a folder that the nodes share.")
+        yield Finding(
+            "FAIL", f"It cannot see {question[0]}. Work in a folder that the nodes share."
+        )
     if not there["launcher"]:
-        yield Finding("note", f"It has no {question[1]}. For MPI tasks, load MPI in setup, or set mpi_launcher.")
+        yield Finding(
+            "note",
+            f"It has no {question[1]}. For MPI tasks, load MPI in setup, or set mpi_launcher.",
+        )
     elif not there["mpi4py"]:
         yield Finding("note", "It has no mpi4py. For MPI functions: pip install 'pilotage[mpi]'.")
     else:

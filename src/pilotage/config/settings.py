@@ -40,6 +40,18 @@ class Settings(msgspec.Struct, frozen=True):
             raise ConfigError(f"Unknown site {name!r}.{advice}")
         return self.sites[name]
 
+    def members(self, name: str) -> list[Site]:
+        """The sites that may end up with a job sent to this one: itself, or a composite's."""
+        site = self.site(name)
+        leaves = (leaf for member in site.sites for leaf in self.members(member))
+        return list(dict.fromkeys(leaves)) or [site]
+
+    def configured_sites(self) -> list[Site]:
+        """The sites that the configuration describes or uses, composites aside; else ``local``."""
+        names = [name for name, site in self.sites.items() if site is not BUILT_IN_SITES.get(name)]
+        names += (template.spec.site for template in self.pilots)
+        return list(dict.fromkeys(s for name in names or ["local"] for s in self.members(name)))
+
 
 def _version(value: object) -> int:
     version = checks.count(1)(value)

@@ -43,9 +43,7 @@ class RunDirectory:
                 ) from None
 
     def pilot_file(self, number: int, pilot_id: str, suffix: str) -> Path:
-        safe = re.sub(r"[^A-Za-z0-9_.-]", "_", pilot_id)
-        stem = safe if safe == pilot_id else f"{safe}+{number}"
-        return self.path / f"{stem}.{suffix}"
+        return self.path / pilot_file_name(number, pilot_id, suffix)
 
     def close(self, *, clean: bool) -> None:
         with contextlib.suppress(OSError):  # A fork of this process may share the lock.
@@ -53,6 +51,11 @@ class RunDirectory:
         os.close(self._lock)
         if self._temporary and clean:
             shutil.rmtree(self.path, ignore_errors=True)
+
+
+def pilot_file_name(number: int, pilot_id: str, suffix: str) -> str:
+    safe = re.sub(r"[^A-Za-z0-9_.-]", "_", pilot_id)
+    return f"{safe}.{suffix}" if safe == pilot_id else f"{safe}+{number}.{suffix}"
 
 
 def write_private(path: Path, data: bytes) -> None:
