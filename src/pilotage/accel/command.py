@@ -42,6 +42,8 @@ class Command(msgspec.Struct, eq=False):
     wants_result: bool
     #: Its event, or why it has failed.
     outcome: Event | str | None = None
+    #: Its place on a host device's board, once it has one.
+    slot: int = -1
 
     def finish(self, answered: int, word: int) -> None:
         self.outcome = Event(word if self.wants_result else None, answered != 0, self.group)

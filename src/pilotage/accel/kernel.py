@@ -45,11 +45,14 @@ class Kernel:
         try:
             run = station.load(self._program)
             buffers = [station.device.array(array) for array in arrays]
-            event = run.wait(run.submit(self.__name__, args=args, buffers=buffers, result=True))
-        except BaseException:  # After an interrupt, the handler may still be running.
-            station.device.close()
-            raise
-        _idle[place].append(station)
+            handle = run.submit(self.__name__, args=args, buffers=buffers, result=True)
+            try:
+                event = run.wait(handle)
+            finally:
+                if handle.outcome is None:  # The wait was interrupted.
+                    station.unload(self._program)
+        finally:
+            _idle[place].append(station)
         return event.result if returns is None else buffers[returns].numpy()
 
     def __dask_tokenize__(self) -> tuple[object, ...]:
@@ -70,6 +73,9 @@ class _Station:
         if program._text not in self._runs:
             self._runs[program._text] = self.device.load(program)
         return self._runs[program._text]
+
+    def unload(self, program: Program) -> None:
+        self._runs.pop(program._text).stop()
 
 
 # Each call has a station to itself, so threads neither wait for each other nor share a crash.

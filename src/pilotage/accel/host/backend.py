@@ -13,6 +13,8 @@ from pilotage.accel.host.heap import Block, Heap
 from pilotage.accel.source import ENTRY
 from pilotage.errors import PilotageError, describe_exit
 
+#: Asking whether the process has died is a system call, too dear for every wait.
+_CHECK_SECONDS = 0.002
 _SYMBOL = re.compile(rb"%b([\w$\x80-\xff]+)\0" % ENTRY.encode())
 
 
@@ -27,6 +29,7 @@ class HostBackend:
         self._program = runtime.cores_program()
         self._heap = Heap()
         self._board: Board | None = None
+        self._next_check = 0.0
 
     def confine_process(self) -> None:
         """The runner's affinity has done so."""
@@ -51,11 +54,15 @@ class HostBackend:
                 return
         self._board.post(command)
         if command.outcome is not None:
+            self._next_check = 0
             self.collect()
 
     def collect(self) -> None:
         board = self._board
-        if board is None or board.collect() or (code := board.process.exit_code()) is None:
+        if board is None or board.collect() or time.monotonic() < self._next_check:
+            return
+        self._next_check = time.monotonic() + _CHECK_SECONDS
+        if (code := board.process.exit_code()) is None:
             return
         cause = f"the device's process {describe_exit(code)}"
         if found := board.culprit():

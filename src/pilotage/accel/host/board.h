@@ -41,7 +41,7 @@ typedef struct {
 
 typedef struct {
     _Alignas(64) _Atomic uint32_t added;
-    _Atomic uint32_t state;
+    _Atomic uint32_t state, taken; /* `taken` is brought up to date before a sleep */
     _Alignas(64) uint16_t slots[SLOTS];
 } lane_t;
 
@@ -53,6 +53,7 @@ typedef struct {
     _Alignas(64) _Atomic uint32_t cores_bell;
     _Alignas(64) _Atomic uint32_t callers_bell;
     _Atomic uint32_t waiters, all_watched;
+    _Atomic uint32_t streak; /* commands submitted since the caller last looked for reports */
     lane_t lanes[];
 } board_t;
 

@@ -73,7 +73,8 @@ class Board:
         _COMMAND.pack_into(
             self._memory, at, handler, first, first + self._origin, count, len(blocks), command.args
         )
-        self._running[self._free.pop()] = command
+        command.slot = self._free.pop()
+        self._running[slot] = command
         self._caller.submit(self._pointer, slot, first, count)
 
     def collect(self) -> bool:
@@ -98,8 +99,7 @@ class Board:
         return True
 
     def watch(self, command: Command | None) -> Callable[[float], None]:
-        newest_first = reversed(self._running.items())
-        slot = next((slot for slot, each in newest_first if each is command), -1) if command else -1
+        slot = command.slot if command else -1
         where = self._pointer, self._cores, slot, ctypes.c_uint32(self._collected)
         return lambda seconds: self._caller.wait(*where, int(seconds * 1e6) + 1)
 

@@ -11,6 +11,7 @@ size_t pt_board_bytes(uint32_t cores) { return sizeof(board_t) + cores * sizeof(
 /* Queue the command in `slot` on each core of its group. */
 void pt_submit(board_t *board, uint32_t slot, uint32_t first, uint32_t count) {
     uint32_t sleepers = 0, rest = board->waiters ? NAPPING : ASLEEP;
+    board->streak++;
     atomic_store_explicit(&board->slots[slot].members_left, count - 1, memory_order_relaxed);
     for (uint32_t core = first; core < first + count; core++) {
         lane_t *lane = &board->lanes[core];
@@ -24,7 +25,10 @@ void pt_submit(board_t *board, uint32_t slot, uint32_t first, uint32_t count) {
     if (sleepers) ring(&board->cores_bell, sleepers);
 }
 
-uint32_t pt_reported(board_t *board) { return board->reported; }
+uint32_t pt_reported(board_t *board) {
+    board->streak = 0;
+    return board->reported;
+}
 
 /* Sleep until `slot` is reported (any slot, if it is -1), unless there are over `seen` reports. */
 void pt_wait(board_t *board, uint32_t cores, int32_t slot, uint32_t seen, int32_t microseconds) {
@@ -32,9 +36,11 @@ void pt_wait(board_t *board, uint32_t cores, int32_t slot, uint32_t seen, int32_
     board->waiters++;
     *(slot < 0 ? &board->all_watched : &board->slots[slot].watched) = 1;
     for (uint32_t core = 0; core < cores; core++) {
-        uint32_t napping = NAPPING;
-        if (atomic_compare_exchange_strong(&board->lanes[core].state, &napping, AWAKE))
+        lane_t *lane = &board->lanes[core];
+        if (lane->state == NAPPING && lane->added != lane->taken) {
+            lane->state = AWAKE;
             nappers |= bit_of(core);
+        }
     }
     if (nappers) ring(&board->cores_bell, nappers);
     if (board->reported == seen) doze(&board->callers_bell, heard, ~0u, microseconds);

@@ -33,10 +33,12 @@ static __thread uint32_t running_slot, running_rank;
 
 static void await_command(uint32_t core, uint32_t taken) {
     lane_t *lane = &board->lanes[core];
-    for (int nap = !board->waiters; lane->added == taken; nap = 0) {
+    for (int nap = 1; lane->added == taken; nap = 0) {
         uint32_t heard = board->cores_bell;
+        nap = nap && board->streak > 1 && !board->waiters;
+        lane->taken = taken;
         lane->state = nap ? NAPPING : ASLEEP;
-        if (lane->added == taken && !(nap && board->waiters))
+        if (lane->added == taken)
             doze(&board->cores_bell, heard, bit_of(core), nap ? NAP_MICROSECONDS : 0);
         lane->state = AWAKE;
     }

@@ -101,25 +101,26 @@ static inline int64_t pt_share_(int64_t length, uint32_t rank, uint32_t count) {
 #define restrict __restrict__
 #endif
 
-typedef struct {
-    uint64_t bytes[PT_BUFFERS_];
-    uint32_t first, count, args[PT_ARGS_];
-} pt_command_;
+/* The parameters are those that queues.py lists. Each of w0 to w5 holds two 32-bit words. */
+#define PT_WIDE_(a, b, c, d) uint64_t a, uint64_t b, uint64_t c, uint64_t d
+#define PT_POINTERS_(a, b, c, d) \
+    PT_GLOBAL char *a, PT_GLOBAL char *b, PT_GLOBAL char *c, PT_GLOBAL char *d
+#define PT_HALVES_(w) (uint32_t)(w), (uint32_t)((w) >> 32)
 
-#define PT_HANDLER(name)                                                                      \
-    static void pt_handler_##name(pt_core *core);                                             \
-    PT_KERNEL_ void pt_entry_##name(                                                          \
-        pt_command_ command, PT_GLOBAL uint32_t *report, PT_GLOBAL char *b0,                  \
-        PT_GLOBAL char *b1, PT_GLOBAL char *b2, PT_GLOBAL char *b3, PT_GLOBAL char *b4,       \
-        PT_GLOBAL char *b5, PT_GLOBAL char *b6, PT_GLOBAL char *b7) {                         \
-        uint32_t rank = PT_RANK_;                                                             \
-        pt_core core = {command.first + rank, rank, command.first, command.count, {0}, 0, 0,  \
-                        {b0, b1, b2, b3, b4, b5, b6, b7}, {0}};                               \
-        for (int n = 0; n < PT_ARGS_; n++) core.args[n] = command.args[n];                    \
-        for (int n = 0; n < PT_BUFFERS_; n++) core.bytes_[n] = command.bytes[n];              \
-        pt_handler_##name(&core);                                                             \
-        if (rank == 0) report[0] = core.answered_, report[1] = core.word_;                    \
-    }                                                                                         \
+#define PT_HANDLER(name)                                                                         \
+    static void pt_handler_##name(pt_core *core);                                                \
+    PT_KERNEL_ void pt_entry_##name(                                                             \
+        PT_GLOBAL uint32_t *report, PT_POINTERS_(b0, b1, b2, b3), PT_POINTERS_(b4, b5, b6, b7),  \
+        PT_WIDE_(n0, n1, n2, n3), PT_WIDE_(n4, n5, n6, n7), uint64_t w0, uint64_t w1,            \
+        PT_WIDE_(w2, w3, w4, w5)) {                                                              \
+        uint32_t rank = PT_RANK_;                                                                \
+        pt_core core = {                                                                         \
+            (uint32_t)w0 + rank, rank, PT_HALVES_(w0),                                           \
+            {PT_HALVES_(w1), PT_HALVES_(w2), PT_HALVES_(w3), PT_HALVES_(w4), PT_HALVES_(w5)},    \
+            0, 0, {b0, b1, b2, b3, b4, b5, b6, b7}, {n0, n1, n2, n3, n4, n5, n6, n7}};           \
+        pt_handler_##name(&core);                                                                \
+        if (rank == 0) report[0] = core.answered_, report[1] = core.word_;                       \
+    }                                                                                            \
     static void pt_handler_##name(pt_core *core)
 
 #endif
