@@ -1,6 +1,7 @@
 """The executor against six peers. Every sample comes from a fresh process."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -14,7 +15,8 @@ ROUNDS = 3
 
 def trial(name, suite):
     argv = [sys.executable, "-m", "benchmarks.trial", name, str(suite), str(time.time())]
-    done = subprocess.run(argv, capture_output=True, text=True, timeout=600)
+    env = os.environ | {"PYTHONPATH": os.getcwd()}  # For peers whose workers start afresh.
+    done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=600)
     if done.returncode:
         sys.exit(f"{name} failed:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
