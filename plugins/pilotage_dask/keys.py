@@ -15,7 +15,12 @@ _VALID_FOR = datetime.timedelta(days=3650)
 
 
 def write_key(path: Path) -> None:
-    """A new key and its self-signed certificate, in one owner-only file."""
+    """A new key and its certificate, in one owner-only file."""
+    write_private(path, new_key())
+
+
+def new_key() -> bytes:
+    """A key and its self-signed certificate, as PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, secrets.token_hex(16))])
     now = datetime.datetime.now(datetime.UTC)
@@ -31,10 +36,11 @@ def write_key(path: Path) -> None:
     )
     pem = serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    write_private(path, secret + certificate.public_bytes(pem))
+    return secret + certificate.public_bytes(pem)
 
 
 def security_from(path: str) -> Security:
+    """``path`` may also be the text of the file."""
     files = {
         f"tls_{role}_{part}": path
         for role in ("client", "scheduler", "worker")

@@ -1,69 +1,170 @@
-"""The Dask scheduler that a session starts for ``dask_client()``."""
+"""The Dask scheduler that a session starts for itself, on first use."""
 
 import asyncio
 import contextlib
 import logging
-from typing import TYPE_CHECKING
+import socket
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
 from distributed import Client, Scheduler
+from distributed.protocol.pickle import dumps
+from distributed.utils import LoopRunner, silence_logging_cmgr
 
+from pilotage.config.sites import BUILT_IN_SITES
+from pilotage.driver.directory import write_private
 from pilotage.driver.observer import Observer
-from pilotage.driver.surroundings import own_import_path
-from pilotage.messages import Extend
-from pilotage.scheduling.pilots import Node
-from pilotage_dask.addresses import LOOPBACK
-from pilotage_dask.keys import security_from, write_key
+from pilotage.errors import ConfigError
+from pilotage.session import Session
+from pilotage_dask import internals
+from pilotage_dask.addresses import LOOPBACK, hosts_for
+from pilotage_dask.calls import current_setup
+from pilotage_dask.keys import new_key, security_from
+from pilotage_dask.plugin import PilotPlugin
+from pilotage_dask.worker import Surroundings
 
-if TYPE_CHECKING:
-    from pilotage.session import Session
+T = TypeVar("T")
 
-_WORKERS = "pilotage_dask.workers:Workers"
+_DASHBOARD_PORT = 8787
+_starting = threading.Lock()
+
+
+def scheduler_of(session: Session) -> "OwnScheduler":
+    with _starting:
+        if session._coordinator.closed:
+            raise RuntimeError("The session is closed.")
+        for observer in session._coordinator.observers:
+            if isinstance(observer, OwnScheduler):
+                return observer
+        return OwnScheduler(session, new_key())
+
+
+def dask_client(session: Session) -> Client:
+    own = scheduler_of(session)
+    return Client(own.scheduler.address, security=own.security, loop=own.loop)
 
 
 class OwnScheduler(Observer):
-    """Runs on the session's loop, and has every agent, present or future, start workers for it."""
+    """Has a thread of its own, which its clients share, and closes with the session."""
 
-    def __init__(self, session: "Session", key: str) -> None:
-        self._coordinator = session._coordinator
-        self._key = key
-        self._clients: list[Client] = []
-        session._thread.run(self._start())
+    def __init__(self, session: Session, key: bytes) -> None:
+        self._session = session
+        path = session._directory.path / "dask-key.pem"
+        write_private(path, key)
+        self.security = security_from(str(path))
+        #: Awaited on the scheduler's loop, before it closes.
+        self.on_close: list[Callable[[], Awaitable[None]]] = []
+        self._listening: dict[str, str] = {}
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(path.unlink, missing_ok=True)
+            cleanup.enter_context(silence_logging_cmgr(logging.WARNING))
+            runner = LoopRunner()
+            runner.start()
+            cleanup.callback(runner.stop)
+            self.loop = runner.loop
+            runner.run_sync(self._start)
+            self._cleanup = cleanup.pop_all()
+        session._coordinator.observers.append(self)
 
-    def client(self) -> Client:
-        client = Client(self._scheduler.address, security=security_from(self._key))
-        self._clients.append(client)
-        return client
-
-    def node_joined(self, node: Node) -> None:
-        order = {"address": self._scheduler.address, "key": self._key, "path": own_import_path()}
-        self._coordinator.links[node].send(Extend(_WORKERS, order))
+    async def addresses(self, site: str) -> tuple[str, ...]:
+        """Where workers at a site can join. They listen on the interface that they join by."""
+        hosts = hosts_for(self._session._settings.site(site))
+        if hosts == [LOOPBACK]:
+            hosts = self._outward_hosts()[:1] or hosts
+        return await self._on_loop(self._listen(hosts))
 
     async def closing(self) -> None:
-        for client in self._clients:
-            with contextlib.suppress(RuntimeError):  # No new threads while Python exits.
-                await asyncio.to_thread(client.close)
-        await self._scheduler.close()
+        await self._on_loop(self._close())
+
+    async def closed(self) -> None:
+        self._cleanup.close()
+
+    def _outward_hosts(self) -> list[str]:
+        """Workers on this machine must be within reach of those at every site that may be used."""
+        settings, pilots = self._session._settings, self._session._fleet.pilots.values()
+        used = {each.spec.site for each in settings.pilots} | {pilot.site for pilot in pilots}
+        hosts: list[str] = []
+        for name, site in settings.sites.items():
+            if site.dispatcher != "composite" and (name in used or name not in BUILT_IN_SITES):
+                with contextlib.suppress(ConfigError):  # Whoever uses that site is told.
+                    hosts += (host for host in hosts_for(site) if not host.startswith("127."))
+        return hosts
+
+    def _on_loop(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop.asyncio_loop))
 
     async def _start(self) -> None:
-        logging.getLogger("distributed").setLevel(logging.WARNING)
-        self._scheduler = await Scheduler(
+        self.scheduler: Scheduler = await Scheduler(
             host=LOOPBACK,
             port=0,
             protocol="tls",
-            security=security_from(self._key),
-            dashboard=False,
-            dashboard_address=f"{LOOPBACK}:0",
+            security=self.security,
+            dashboard=True,
+            dashboard_address=f"{LOOPBACK}:{_dashboard_port()}",
         )
-        self._coordinator.observers.append(self)
-        for node in self._coordinator.links:
-            self.node_joined(node)
+        self._listening[LOOPBACK] = self.scheduler.address
+        plugin = _OwnPlugin(self._session, self)
+        await self.scheduler.register_scheduler_plugin(plugin, idempotent=False)
+
+    async def _listen(self, hosts: list[str]) -> tuple[str, ...]:
+        for host in hosts:
+            if host not in self._listening:
+                self._listening[host] = await internals.listen(self.scheduler, f"tls://{host}:0")
+        return tuple(self._listening[host] for host in hosts)
+
+    async def _close(self) -> None:
+        for client in internals.live_clients():
+            address = client.scheduler.address if client.scheduler else None
+            if client.status == "running" and address == self.scheduler.address:
+                self._cleanup.callback(await internals.close_client(client))
+        for close in self.on_close:
+            await close()
+        await self.scheduler.close()
 
 
-def dask_client(session: "Session") -> Client:
-    """A client of the session's one scheduler, which is started on first use."""
-    for observer in session._coordinator.observers:
-        if isinstance(observer, OwnScheduler):
-            return observer.client()
-    key = session._directory.path / "dask-key.pem"
-    write_key(key)
-    return OwnScheduler(session, str(key)).client()
+class _OwnPlugin(PilotPlugin):
+    """The session is there already, and the caller is in this process."""
+
+    _expects_other_workers = False
+
+    def __init__(self, session: Session, own: OwnScheduler) -> None:
+        self._session = session
+        self._own = own
+        self._setup = current_setup()
+
+    async def start(self, scheduler: Scheduler) -> None:
+        await self._attach(scheduler)
+
+    def update_graph(self, scheduler: Scheduler, **facts: Any) -> None:
+        super().update_graph(scheduler, **facts)
+        with contextlib.suppress(OSError):  # The caller's folder has been removed.
+            if (setup := current_setup()) != self._setup:
+                self._setup = setup
+                plugin = Surroundings(setup.folder, setup.path)
+                scheduler.worker_plugins[plugin.name] = dumps(plugin)
+                message = {"op": plugin.name, "folder": setup.folder, "path": setup.path}
+                internals.tell_workers_first(scheduler, message)
+
+    async def _addresses(self, site: str) -> tuple[str, ...]:
+        return await self._own.addresses(site)
+
+    async def _close_session(self) -> None:
+        """The session is what closes this scheduler."""
+
+    async def _make_way(self) -> None:
+        if self._scheduler.plugins.get(self.name) is self:
+            raise ConfigError(
+                "This scheduler has pilots already. Give the configuration to PilotCluster, or "
+                "add pilots with session.submit_pilot()."
+            )
+        await super()._make_way()
+
+
+def _dashboard_port() -> int:
+    """Dask's usual port, which people forward over SSH, or else any."""
+    try:
+        socket.create_server((LOOPBACK, _DASHBOARD_PORT)).close()
+    except OSError:
+        return 0
+    return _DASHBOARD_PORT

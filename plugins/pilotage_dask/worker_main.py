@@ -1,82 +1,84 @@
-"""A Dask worker process, in which every task holds a lease from the agent."""
+"""How a Dask worker's process starts and ends."""
 
 import asyncio
 import logging
-import queue
+import os
+import pickle
+import signal
 import socket
 import sys
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any
+from contextlib import suppress
 
-from distributed import Worker, get_worker
-from distributed.threadpoolexecutor import ThreadPoolExecutor
-
-from pilotage import task_context
 from pilotage.processes.framing import BlockingChannel
-from pilotage_dask.addresses import LOOPBACK
-from pilotage_dask.keys import security_from
+from pilotage.processes.warden import END_SIGNALS
+from pilotage_dask.protocol import Ready, StartWorkers, Unreachable, Welcome
+
+_CONNECT_SECONDS = 10
 
 
-class _LeasedThreadPoolExecutor(ThreadPoolExecutor):
-    """Dask takes an executor for a process pool unless its name has "ThreadPoolExecutor" in it."""
+def launch(connection: int) -> None:
+    """Leave the warden's fork for a new interpreter, which takes its hash seed as it starts."""
+    os.set_inheritable(connection, True)
+    os.execv(sys.executable, [sys.executable, "-P", "-u", "-m", __name__, str(connection)])
 
-    def __init__(self, channel: BlockingChannel) -> None:
-        super().__init__(1, thread_name_prefix="Dask-Default-Threads")  # type: ignore[no-untyped-call]
-        self._channel = channel
-        self._sending = threading.Lock()
-        self._grants: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
-        self._local = threading.local()
-        task_context.current = self._context
-        threading.Thread(target=self._listen, daemon=True).start()
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":  # type: ignore[override]
-        future: Future[Any] = super().submit(self._run, fn, args, kwargs)  # type: ignore[no-untyped-call]
-        return future
+def main(connection: socket.socket) -> None:
+    # A batch system signals every process of a job. The agent then has the data handed on.
+    for number in END_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=_heed_signals)
+    asyncio.run(_serve(connection))
 
-    def _run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        thread = threading.get_ident()
-        grants = self._grants.setdefault(thread, queue.SimpleQueue())
-        self._send("claim", thread)
-        self._local.slot = grants.get()
+
+async def _serve(connection: socket.socket) -> None:
+    channel = BlockingChannel(connection)
+    welcome: Welcome = channel.receive()
+
+    import dask
+
+    dask.config.update(dask.config.config, pickle.loads(welcome.order.config))
+
+    from distributed.utils import silence_logging_cmgr
+
+    from pilotage_dask.worker import PilotWorker, take_surroundings
+
+    take_surroundings(welcome.order.setup.folder, welcome.order.setup.path)
+    with silence_logging_cmgr(logging.WARNING):
         try:
-            return fn(*args, **kwargs)
-        finally:
-            self._local.slot = None
-            self._send("release", thread)
-
-    def _send(self, verb: str, thread: int) -> None:
-        with self._sending:
-            self._channel.send((verb, thread))
-
-    def _listen(self) -> None:
-        while True:
-            thread, slot = self._channel.receive()
-            self._grants[thread].put(slot)
-
-    def _context(self) -> task_context.Context | None:
-        slot = getattr(self._local, "slot", None)
-        if slot is None:
-            return None
-        return task_context.Context(task_id=str(get_worker().get_current_task()), **slot)
-
-
-def main(connection: int) -> None:
-    channel = BlockingChannel(socket.socket(fileno=connection))
-    order = channel.receive()
-    sys.path[:0] = order["path"]
-    asyncio.run(_serve(channel, order))
-
-
-async def _serve(channel: BlockingChannel, order: dict[str, Any]) -> None:
-    logging.getLogger("distributed").setLevel(logging.WARNING)
-    async with Worker(
-        order["address"],
-        host=LOOPBACK,
-        nthreads=1,
-        executor=_LeasedThreadPoolExecutor(channel),
-        security=security_from(order["key"]),
-        dashboard_address=f"{LOOPBACK}:0",
-    ) as worker:
+            worker = await PilotWorker(connection, welcome, *await _route(welcome.order))
+        except Exception as error:
+            channel.send(Unreachable(str(error)))
+            os._exit(1)
+        worker.agent.send(Ready(os.getpid()))
         await worker.finished()
+        os._exit(0)  # Without waiting for threads that are still inside tasks.
+
+
+async def _route(order: StartWorkers) -> tuple[str, str]:
+    """The first of the scheduler's addresses that answers, and this node's own on the way there."""
+    from distributed.comm import connect, get_address_host
+
+    arguments = pickle.loads(order.security).get_connection_args("worker")
+    failures = []
+    for address in order.addresses:
+        try:
+            comm = await connect(address, _CONNECT_SECONDS, **arguments)
+        except OSError as error:
+            failures.append(f"{address}: {error.__cause__ or error!r}")
+        else:
+            host = get_address_host(comm.local_address)
+            await comm.close()
+            return address, host
+    raise OSError("they cannot reach the scheduler. Tried " + "; ".join(failures))
+
+
+def _heed_signals() -> None:
+    """A task's own children, such as a process pool's, must still end when they are told to."""
+    for number in END_SIGNALS:
+        with suppress(ValueError):
+            signal.signal(number, signal.SIG_DFL)
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    main(socket.socket(fileno=int(sys.argv[1])))

@@ -1,61 +1,253 @@
-"""The agent's extension that starts Dask workers, and lends their tasks its cores."""
+"""The agent's extension: it keeps Dask workers alive, lends them cores and runs their calls."""
 
+import asyncio
+import itertools
+import os
 import socket
-from typing import Any
+from collections.abc import Callable
 
 from pilotage.agent.agent import Agent
+from pilotage.agent.jobs import Execution, Job
 from pilotage.agent.leases import Claim
-from pilotage.config.requests import Request
+from pilotage.errors import PilotLostError, TaskKilledError, describe_exit
 from pilotage.matching.slots import Lease
+from pilotage.messages import Next, Notice
 from pilotage.processes.channel import Channel
+from pilotage.serialization.failures import Failure, Outcome
+from pilotage_dask import protocol
+from pilotage_dask.admission import could_serve
+from pilotage_dask.protocol import PLAIN
 
-_ONE_CORE = Request()
+#: Workers in a row, for each that the node should have, that may die before they have joined.
+_FALSE_STARTS = 3
+#: Bags and shuffles group by ``hash``, so all workers need one seed. This is Dask's own.
+_HASH_SEED = "6640"
 
 
 class Workers:
     def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self._workers: list[_Worker] = []
+        self.agent = agent
+        self.deadline = 0.0
+        self._order: protocol.StartWorkers | None = None
+        self._workers: set[_Worker] = set()
+        self._false_starts = 0
+        # A process for each real core, since threads would share one interpreter lock.
+        cores = agent.node.inventory.cores
+        count = min(cores, max(2, len(agent.node.cpus)))
+        self._threads = [len(range(first, cores, count)) for first in range(count)]
+        agent.node.leases.on_contention.append(self._recall)
 
-    def receive(self, body: Any) -> None:
-        cores = self._agent.node.inventory.cores
-        self._workers += (_Worker(self._agent, body) for _ in range(cores))
+    def receive(self, body: protocol.StartWorkers | protocol.StopWorkers | protocol.Move) -> None:
+        match body:
+            case protocol.StartWorkers():
+                first, self._order = self._order is None, body
+                self.deadline = self.agent.node.loop.time() + body.seconds_left
+                for worker in self._workers:  # Their replacements follow the new order.
+                    worker.process.kill()
+                for threads in self._threads if first else ():
+                    self._start(threads)
+            case protocol.StopWorkers():
+                self._order = None
+                for worker in self._workers:
+                    worker.process.kill()
+            case protocol.Move(key):
+                for worker in self._workers:
+                    worker.give_back(lambda call: call.key == key)
 
     async def drain(self) -> None:
-        pass
+        self._order = None
+        for worker in self._workers:
+            worker.retire()
+        if self._workers:
+            await asyncio.wait([worker.process.exited for worker in self._workers])
+
+    def notify(self, body: protocol.CallNews | protocol.WorkersFailed) -> None:
+        self.agent.send(Notice(protocol.EXTENSION, body))
+
+    def _start(self, threads: int) -> None:
+        if self._order:
+            self._workers.add(_Worker(self, self._order, threads, self._replace))
+
+    def _replace(self, worker: "_Worker", reason: str) -> None:
+        self._workers.remove(worker)
+        self._false_starts = 0 if worker.pid else self._false_starts + 1
+        if self._order and self._false_starts >= _FALSE_STARTS * len(self._threads):
+            self._order = None
+            self.notify(protocol.WorkersFailed(reason))
+        self._start(worker.threads)
+
+    def _recall(self) -> None:
+        for worker in self._workers:
+            worker.recall()
 
 
 class _Worker:
-    def __init__(self, agent: Agent, order: dict[str, Any]) -> None:
-        self._node = node = agent.node
+    """The agent's end of one Dask worker."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        order: protocol.StartWorkers,
+        threads: int,
+        on_exit: Callable[["_Worker", str], None],
+    ) -> None:
+        self.threads = threads
+        #: Known once it has joined the scheduler.
+        self.pid = 0
+        self._workers = workers
+        self._node = node = workers.agent.node
+        self._on_exit = on_exit
+        self._excuse = ""
+        self._numbers = itertools.count()
         self._claims: dict[int, Claim] = {}
         self._leases: dict[int, Lease] = {}
+        self._recalled = False
+        self._calls: dict[int, _Call] = {}
+        one_core = Lease(slot=0, ranks=1, cores=0)
+        variables = dict(node.variables(PLAIN, one_core))
+        if os.environ.get("PYTHONHASHSEED", "0") in ("", "0", "random"):
+            variables["PYTHONHASHSEED"] = _HASH_SEED
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours, self._hear)
         with theirs:
-            variables = dict(node.variables(_ONE_CORE, Lease(0, 1, 0)))
-            node.family.start(
-                "pilotage_dask.worker_main:main", self._exited, env=variables, fds=[theirs.fileno()]
+            self.process = node.family.start(
+                "pilotage_dask.worker_main:launch",
+                self._exited,
+                env=variables,
+                fds=[theirs.fileno()],
             )
-        self._channel.send(order)
+        memory = int(node.inventory.amounts.get("Memory", 0) * threads / node.inventory.cores)
+        self._channel.send(protocol.Welcome(order, threads, memory, node.context(PLAIN, one_core)))
 
-    def _hear(self, message: tuple[str, int]) -> None:
-        verb, thread = message
-        if verb == "release":
-            self._node.leases.release(self._leases.pop(thread))
-            return
+    def recall(self) -> None:
+        if self._leases and not self._recalled:
+            self._recalled = True
+            self._channel.send(protocol.Recall())
 
+    def give_back(self, chosen: Callable[[protocol.Call], bool]) -> None:
+        for call in list(self._calls.values()):
+            if chosen(call.order):
+                call.give_back()
+
+    def retire(self) -> None:
+        self._channel.read_pending()
+        if self.pid:
+            self._channel.send(protocol.Retire())
+            self.give_back(lambda call: True)
+        else:
+            self.process.kill()
+
+    def _hear(self, message: protocol.FromWorker) -> None:
+        match message:
+            case protocol.Want():
+                self._claim(next(self._numbers))
+            case protocol.Return(lease):
+                self._node.leases.release(self._leases.pop(lease))
+            case protocol.Call():
+                call = self._calls[message.id] = _Call(self._workers, message, self._answer)
+                call.start()
+            case protocol.Abandon(id) if id in self._calls:
+                self._calls[id].abandon()
+            case protocol.Ready(pid):
+                self.pid = pid
+                self._node.fence.track(pid, frozenset(self._node.cpus), lambda: True)
+            case protocol.Unreachable(reason):
+                self._excuse = reason
+
+    def _claim(self, number: int) -> None:
         def grant(lease: Lease) -> None:
-            del self._claims[thread]
-            self._leases[thread] = lease
-            self._channel.send((thread, self._node.context(_ONE_CORE, lease)))
+            del self._claims[number]
+            self._leases[number] = lease
+            self._recalled = False
+            self._channel.send(protocol.Granted(number))
 
-        self._claims[thread] = Claim(_ONE_CORE, grant)
-        self._node.leases.claim(self._claims[thread])
+        claim = self._claims[number] = Claim(PLAIN, grant)
+        self._node.leases.claim(claim)
+
+    def _answer(self, answer: protocol.Answer) -> None:
+        del self._calls[answer.call]
+        self._channel.send(answer)
 
     def _exited(self, code: int) -> None:
+        self._channel.read_pending()
         self._channel.close()
+        self._node.fence.forget(self.pid)
+        # Letting go of one thing may grant another of these claims.
         while self._claims:
             self._node.leases.withdraw(self._claims.popitem()[1])
+        for call in reversed(list(self._calls.values())):
+            call.abandon()
         while self._leases:
             self._node.leases.release(self._leases.popitem()[1])
+        self._on_exit(self, self._excuse or f"the last one {describe_exit(code)}")
+
+
+class _Call:
+    """A placed call, through all its tries on this node."""
+
+    def __init__(
+        self, workers: Workers, order: protocol.Call, answer: Callable[[protocol.Answer], None]
+    ) -> None:
+        self.order = order
+        self._workers = workers
+        self._agent = workers.agent
+        self._answer = answer
+        self._retries = order.request.retries
+        self._job: Job | None = None
+        self._running = False
+        self._given_back = self._abandoned = False
+
+    def start(self) -> None:
+        node, order = self._agent.node, self.order
+        seconds_left = self._workers.deadline - node.loop.time()
+        suits = any(could_serve(order.request.need, s, seconds_left) for s in node.leases.slots)
+        if self._agent.draining or not suits:
+            self._end(None)
+            return
+        self._running = False
+        task = [order.number], [order.function], [order.arguments]
+        job = self._job = Job(node, order.request, order.setup, *task, self._hear)
+        job.start(self._run)
+
+    def give_back(self) -> None:
+        if self._job and not self._running:
+            self._given_back = True
+            self._job.recall()
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        if self._job:
+            self._job.kill(self.order.number)
+
+    def _run(self, job: Job) -> Execution:
+        self._running = True
+        self._tell("running")
+        return self._agent.ways.start(job)
+
+    def _hear(self, outcomes: list[Outcome], state: Next, seconds: float) -> None:
+        request = self.order.request
+        if state == "stalled":
+            self._tell("stalled")
+        elif state == "running":
+            pass
+        elif self._abandoned:
+            self._end(Failure.imposed(TaskKilledError("Dask no longer wants the task.")))
+        elif state == "interrupted" and not request.restarts:
+            text = "The call was running when its pilot ended, and has no restarts (restarts=0)."
+            self._end(Failure.imposed(PilotLostError(text)))
+        elif state == "interrupted" or self._given_back:
+            self._end(None)
+        elif not outcomes:  # Its runner had died before the call came.
+            self.start()
+        elif isinstance(outcomes[0], Failure) and outcomes[0].retryable and self._retries:
+            self._retries -= 1
+            self.start()
+        else:
+            self._end(outcomes[0])
+
+    def _end(self, outcome: Outcome | None) -> None:
+        self._job = None
+        self._answer(protocol.Answer(self.order.id, outcome, self._retries))
+
+    def _tell(self, state: protocol.CallState) -> None:
+        self._workers.notify(protocol.CallNews(self.order.key, self.order.request.need, state))

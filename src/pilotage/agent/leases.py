@@ -28,6 +28,8 @@ class LeaseQueue:
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.slots = slots
         self.waiting: list[Claim] = []
+        #: Called whenever claims are left waiting, for those who keep a lease between tasks.
+        self.on_contention: list[Callable[[], None]] = []
         self._granting = False
 
     def claim(self, claim: Claim) -> None:
@@ -57,6 +59,9 @@ class LeaseQueue:
                 claim.grant(lease)
         finally:
             self._granting = False
+        if self.waiting:
+            for notify in self.on_contention:
+                notify()
 
     def _next(self) -> tuple[Claim, Lease] | None:
         available = {slot.index for slot in self.slots if slot.is_open}

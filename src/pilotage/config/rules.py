@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,7 +17,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _NEEDS = "_pilotage_needs"
 # Their functions have short, common names, which a rule for a user's function must not catch.
-_LIBRARIES = frozenset({"dask", "distributed", "numpy", "pandas", *sys.stdlib_module_names})
+_LIBRARIES = frozenset(
+    {"dask", "distributed", "toolz", "cytoolz", "pilotage_dask", "numpy", "pandas"}
+    | sys.stdlib_module_names - {"__main__"}
+)
 
 
 class Rule(msgspec.Struct, frozen=True):
@@ -51,11 +54,15 @@ def needs(**request: Any) -> Callable[[F], F]:
         def with_needs(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
-        # Pairs, not a dict: a function is pickled only once if all that it holds is immutable.
-        setattr(with_needs, _NEEDS, tuple((dict(needs_of(function)) | keywords).items()))
-        return with_needs  # type: ignore[return-value]
+        return attach_needs(with_needs, dict(needs_of(function)) | keywords)  # type: ignore[return-value]
 
     return decorate
+
+
+def attach_needs(function: F, checked: Mapping[str, Any]) -> F:
+    # Pairs, not a dict: a function is pickled only once if all that it holds is immutable.
+    setattr(function, _NEEDS, tuple(checked.items()))
+    return function
 
 
 def needs_of(function: object) -> tuple[tuple[str, Any], ...]:
@@ -88,7 +95,7 @@ class Rules:
         return [rule.function for rule in self.rules if rule.function not in self._matched]
 
     def _match(self, long_name: str) -> dict[str, Any]:
-        in_library = long_name.partition(".")[0] in _LIBRARIES - {"__main__"}
+        in_library = long_name.partition(".")[0] in _LIBRARIES
         keywords: dict[str, Any] = {}
         for rule in self.rules:
             # A pattern without a dot is about the bare name: "train*" is no rule for training.load.

@@ -1,0 +1,148 @@
+"""Pilots, shown as a Dask ``Cluster``."""
+# mypy: allow-untyped-calls
+
+import asyncio
+import math
+from collections.abc import Generator
+from typing import Any, Self
+
+from distributed import Status
+from distributed.core import rpc
+from distributed.deploy import Cluster
+from distributed.utils import NoOpAwaitable
+
+from pilotage.agent.discovery import usable_cpus
+from pilotage.config import checks
+from pilotage.config.settings import ConfigSource
+from pilotage.errors import ConfigError
+from pilotage.session import Session
+from pilotage_dask.keys import new_key, security_from
+from pilotage_dask.plugin import settings_with_a_pilot
+from pilotage_dask.scheduler import OwnScheduler
+
+#: How far ``adapt()`` goes on a batch system, if nothing says how far it may.
+_DEFAULT_MAXIMUM = 10
+#: They tune Dask's own ``Adaptive``. Scripts that pass them still work.
+_IGNORED_BY_ADAPT = "interval", "wait_count", "target_duration", "worker_key"
+
+
+class PilotCluster(Cluster):
+    """A Dask cluster whose workers run on a session's pilots.
+
+    ``config`` is as for ``pilotage.Session``. If it lists no pilots, there is one on this machine.
+    """
+
+    def __init__(self, config: ConfigSource = None, *, asynchronous: bool = False) -> None:
+        self._settings = settings_with_a_pilot(config)
+        self._key = new_key()
+        self._session: Session | None = None
+        self._starting: asyncio.Task[None] | None = None
+        self._early_size: tuple[int, int] | None = None
+        if asynchronous:
+            # A Client reads this before it awaits the cluster, when there is no file yet.
+            self.security = security_from(self._key.decode())
+            super().__init__(asynchronous=True, quiet=True)
+            return
+        self._open()
+        try:
+            super().__init__(loop=self._own.loop, quiet=True)
+            self.sync(self.__aenter__)
+        except BaseException:
+            self.session.close()
+            raise
+
+    @property
+    def session(self) -> Session:
+        """The session that holds the pilots. Its executors share them with Dask."""
+        if self._session is None:
+            raise RuntimeError("The cluster has not started. Await it first.")
+        return self._session
+
+    @property
+    def workers(self) -> dict[str, Any]:
+        workers: dict[str, Any] = self.scheduler_info["workers"]
+        return workers
+
+    def scale(self, n: int) -> Any:
+        """Keep ``n`` pilots of the first ``[[pilots]]`` entry, and replace those that expire."""
+        n = checks.within("n", checks.count(0), n)
+        return self._resize(n, n)
+
+    def adapt(self, minimum: int = 0, maximum: float | None = None, **tuning: Any) -> Any:  # type: ignore[override]
+        """Keep between ``minimum`` and ``maximum`` pilots of the first entry, as the work asks."""
+        checks.keywords(
+            tuning, dict.fromkeys(("minimum", "maximum", *_IGNORED_BY_ADAPT), id), "key"
+        )
+        minimum = checks.within("minimum", checks.count(0), minimum)
+        if maximum is None or maximum == math.inf:
+            maximum = max(minimum, self._usual_maximum())
+        maximum = checks.within("maximum", checks.count(0), maximum)
+        if maximum < minimum:
+            raise ConfigError(f"maximum ({maximum}) is below minimum ({minimum}).")
+        return self._resize(minimum, maximum)
+
+    def close(self, timeout: float | None = None) -> Any:
+        """Close the session, with its scheduler and pilots."""
+        if self.asynchronous:
+            return super().close(timeout)
+        return self._session.close() if self._session else None
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        self._starting = self._starting or asyncio.create_task(self._start())
+        yield from asyncio.shield(self._starting).__await__()
+        return self
+
+    def _open(self) -> None:
+        session = Session._from_settings(self._settings)
+        try:
+            self._own = OwnScheduler(session, self._key)
+        except BaseException:
+            session.close()
+            raise
+        self._session = session
+        self._own.on_close.append(self._disconnect)
+        self.scheduler, self.security = self._own.scheduler, self._own.security
+
+    async def _start(self) -> None:
+        if self._session is None:
+            await asyncio.to_thread(self._open)
+        self._home = asyncio.get_running_loop()
+        arguments = self.security.get_connection_args("client")
+        self.scheduler_comm = rpc(self.scheduler.address, connection_args=arguments)
+        await super()._start()
+        if self._early_size:
+            self._resize(*self._early_size)
+
+    async def _close(self) -> None:
+        if self._starting:
+            await asyncio.wait([self._starting])
+        await super()._close()
+        if self._session:
+            await asyncio.to_thread(self._session.close)
+
+    async def _disconnect(self) -> None:
+        """On the scheduler's loop, as the session closes."""
+        if self.status is not Status.running:
+            return
+        if self._home is asyncio.get_running_loop():
+            await super()._close()
+        elif not self._home.is_closed():  # Not awaited: that loop may be the one that is closing.
+            asyncio.run_coroutine_threadsafe(super()._close(), self._home)
+
+    def _resize(self, minimum: int, maximum: int) -> NoOpAwaitable | None:
+        if self._session is None:
+            self._early_size = minimum, maximum
+        else:
+            scaler = self._session._fleet.autoscaler
+            self._session._coordinator.call(
+                lambda: scaler.resize(scaler.pools[0], minimum, maximum)
+            )
+        return NoOpAwaitable() if self.asynchronous else None
+
+    def _usual_maximum(self) -> int:
+        template = self._settings.pilots[0]
+        most = _DEFAULT_MAXIMUM
+        if self._settings.site(template.spec.site).dispatcher == "local":
+            cpus = len(usable_cpus())
+            most = cpus // (template.spec.cores or cpus)
+        return template.max_count or max(1, template.count, most)
