@@ -5,8 +5,8 @@ import os
 import numpy as np
 import psutil
 import pytest
-from helpers import PATIENCE
 
+from helpers import PATIENCE
 from pilotage import PilotageError, accel
 
 # Groups that wait for each other need a unit each, however few CPUs there are.
@@ -44,7 +44,7 @@ HOST_ONLY = accel.Program(
 #include <pilotage/core.h>
 #include <stdlib.h>
 #include <unistd.h>
-static int deeper(volatile char *above) { volatile char here[4096] = {*above}; return deeper(here) + 1; }
+static int deeper(volatile char *up) { volatile char here[4096] = {*up}; return deeper(here) + 1; }
 static uint32_t calls;
 
 PT_HANDLER(fine) { pt_result(core, core->me); }

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from accel_kernels import PROGRAM, call, open_or_skip, words
-from helpers import PATIENCE
 
+from helpers import PATIENCE, run_script
 from pilotage import ConfigError, PilotageError, accel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -245,6 +245,21 @@ def test_a_closed_device_keeps_only_its_arrays(device):
             use()
 
 
+def test_a_hang_does_not_keep_a_script_from_ending(device, tmp_path):
+    hang = "PT_HANDLER(hang) { for (;;) *(volatile PT_GLOBAL char *)PT_BUFFER(core, 0, char) = 1; }"
+    source = f"""
+        from pilotage import accel
+        device = accel.open({device.kind!r}, cores=1)
+        device._backend.grace_seconds = 0
+        run, started = device.load(accel.Program("hang", {hang!r})), device.array([False])
+        run.submit("hang", buffers=[started])
+        while not started.numpy()[0]:
+            pass
+        print("started")
+    """
+    assert run_script(tmp_path, source)[0] == "started\n"
+
+
 def test_the_example_prints_the_leaders_words(device):
     argv = [sys.executable, EXAMPLES / "leader.py", device.kind]
     lines = subprocess.check_output(argv, text=True, timeout=PATIENCE).splitlines()
@@ -253,7 +268,11 @@ def test_the_example_prints_the_leaders_words(device):
 
 @pytest.mark.parametrize(
     ("kind", "cores", "text"),
-    [("opencll", 1, "Did you mean 'opencl'"), ("host", 0, "cores must"), ("host", 1.0, "cores must")],
+    [
+        ("opencll", 1, "Did you mean 'opencl'"),
+        ("host", 0, "cores must"),
+        ("host", 1.0, "cores must"),
+    ],
 )
 def test_a_bad_device_is_refused(kind, cores, text):
     with pytest.raises(ConfigError, match=text):

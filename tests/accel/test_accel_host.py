@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,8 +13,8 @@ import numpy as np
 import psutil
 import pytest
 from accel_kernels import HOST_ONLY, PROGRAM, call, device_processes, words
-from helpers import PATIENCE, is_gone, run_script, start_script, until
 
+from helpers import PATIENCE, is_gone, run_script, start_script, until
 from pilotage import accel
 
 
@@ -96,14 +97,18 @@ def test_a_size_starts_on_whichever_run_comes_free_while_nobody_waits(device, tm
     assert run.wait(handle, PATIENCE).group == (4, 3)
 
 
-def test_a_million_commands_lose_no_wake_up(device):
+def test_a_million_commands_lose_no_wake_up(device, monkeypatch):
     """Bursts of every length meet cores that are awake, napping and asleep."""
+    # A waiter that woke by itself would hide a lost wake-up.
+    monkeypatch.setattr("pilotage.accel.device._SLEEP_SECONDS", PATIENCE)
     run, rng, done = device.load(PROGRAM), random.Random(1), 0
     groups = [(first, count) for count in (1, 2, 4) for first in range(9 - count)]
     while done < 1_000_000:
         burst = rng.choices(groups, k=rng.choice([1, 1, 1, 2, 3, 5, 20, 100, 1500]))
+        deadline = time.monotonic() + PATIENCE
         events = run.wait([run.submit("everyone", g, result=True) for g in burst], PATIENCE)
         assert [event.result for event in events] == [first for first, _ in burst]
+        assert time.monotonic() < deadline
         done += len(burst)
 
 

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from accel_kernels import HOST_ONLY, PROGRAM, SOURCE, call
 from dask.tokenize import tokenize
-from helpers import PATIENCE, run_script
 
+from helpers import PATIENCE, run_script
 from pilotage import accel
 from pilotage.config.rules import Rules, parse_rule
 
@@ -175,7 +175,9 @@ def test_a_kernels_pickle_and_token_do_not_change_with_use_or_process():
     before = pickle.dumps(kernel)
     kernel()
     assert pickle.dumps(kernel) == before
-    code = "import dask.tokenize as t, pickle, sys; print(t.tokenize(pickle.load(sys.stdin.buffer)))"
+    code = (
+        "import dask.tokenize as t, pickle, sys; print(t.tokenize(pickle.load(sys.stdin.buffer)))"
+    )
     token = subprocess.check_output([sys.executable, "-c", code], input=before, timeout=PATIENCE)
     assert token.decode().strip() == tokenize(kernel)
     assert tokenize(kernel) != tokenize(accel.Program("seven", SEVEN + " ").kernel("seven"))

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from accel_kernels import HOST_ONLY, PROGRAM, device_processes, open_or_skip
-from helpers import PATIENCE, Gate, gather, is_gone, run_script, until
 
 import pilotage
+from helpers import PATIENCE, Gate, gather, is_gone, run_script, until
 from pilotage import accel
 
 CPUS = sorted(os.sched_getaffinity(0))
@@ -78,7 +78,9 @@ def test_a_program_is_loaded_once_for_many_tasks(ex):
 def test_a_kernels_fault_fails_only_its_task(ex):
     group = ex.options(core_group=8)
     broken = accel.Program("broken", "PT_HANDLER(x) { misspelt; }").kernel("x")
-    futures = [group.submit(k) for k in (HOST_ONLY.kernel("crash"), broken, HOST_ONLY.kernel("fine"))]
+    futures = [
+        group.submit(k) for k in (HOST_ONLY.kernel("crash"), broken, HOST_ONLY.kernel("fine"))
+    ]
     with pytest.raises(accel.KernelError, match="core 7"):
         futures[0].result(PATIENCE)
     with pytest.raises(accel.ProgramError, match="misspelt"):
@@ -169,9 +171,11 @@ def test_a_device_that_no_pilot_opened_is_unmatched(ex):
 def test_a_pilot_that_cannot_open_its_device_says_why(tmp_path, monkeypatch):
     pytest.importorskip("pyopencl")
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
-    with pilotage.Session({"pilots": [{"cores": 1, "accelerators": ["opencl"]}]}) as session:
-        with pytest.raises(pilotage.PilotFailedError, match="no OpenCL device"):
-            session.pilots[0].wait(PATIENCE)
+    with (
+        pilotage.Session({"pilots": [{"cores": 1, "accelerators": ["opencl"]}]}) as session,
+        pytest.raises(pilotage.PilotFailedError, match="no OpenCL device"),
+    ):
+        session.pilots[0].wait(PATIENCE)
 
 
 def multiprocessors_in_reach():
@@ -186,7 +190,9 @@ def test_a_function_gets_a_green_context():
     open_or_skip("cuda").close()
     with pilotage.Executor(config={"pilots": [{"cores": 2, "accelerators": ["cuda"]}]}) as ex:
         groups = [ex.options(accelerator="cuda", core_group=count) for count in (1, 2)]
-        (green, one, whole), (_, two, _) = gather(g.submit(multiprocessors_in_reach) for g in groups)
+        (green, one, whole), (_, two, _) = gather(
+            g.submit(multiprocessors_in_reach) for g in groups
+        )
     assert green and one < two <= whole
 
 

@@ -23,6 +23,8 @@ from pilotage.errors import PilotageError
 _SECTION = re.compile(rb"\.text\.%b(\w+)\0" % ENTRY.encode())
 _Report = ctypes.c_uint32 * 2
 _REPORTS_AT_ONCE = 512
+#: Each green context takes memory on the GPU, so past this many the idle ones are let go.
+_MAX_CONTEXTS = 32
 
 
 def compile_cubin(name: str, text: str, arch: str) -> tuple[Any, set[str]]:
@@ -116,6 +118,8 @@ class CudaBackend(QueuedBackend):
 
     def _stream_of(self, group: Group) -> tuple[Any, Any]:
         if group not in self._streams:
+            if len(self._streams) >= _MAX_CONTEXTS:
+                self._streams = {g: kept for g, kept in self._streams.items() if g in self._flights}
             first = self._origin + group[0]
             numbers = {number % len(self._parts) for number in range(first, first + group[1])}
             options = core.ContextOptions(resources=[self._parts[n] for n in sorted(numbers)])

@@ -7,6 +7,7 @@ the device's own do the same, so that they start whether or not anybody waits.
 
 from __future__ import annotations
 
+import atexit
 import math
 import operator
 import os
@@ -287,6 +288,12 @@ class Run:
 
 
 _FORKED = "the device belongs to the process from which this one was forked"
+
+
+@atexit.register
+def _close_devices() -> None:
+    for device in list(_devices):
+        device.close()
 
 
 def _disown_devices() -> None:

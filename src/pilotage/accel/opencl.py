@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from pilotage.accel.command import MAX_BUFFERS, Command, Group
+from pilotage.accel.command import MAX_BUFFERS, Command
 from pilotage.accel.errors import KernelError, ProgramError
 from pilotage.accel.queues import SCALARS, Flight, Memory, QueuedBackend
 from pilotage.accel.source import ENTRY, with_header
@@ -26,7 +26,8 @@ class OpenCLBackend(QueuedBackend):
         self._context = _working_context()
         self.cores: int = cores or self._context.devices[0].max_compute_units
         self._transfers = cl.CommandQueue(self._context)
-        self._queues: dict[Group, tuple[cl.CommandQueue, cl.Buffer]] = {}
+        #: By leader. Groups that have one in common overlap, so they must take turns anyway.
+        self._queues: dict[int, tuple[cl.CommandQueue, cl.Buffer]] = {}
 
     def confine_process(self) -> None:
         """OpenCL has no current queue, so other libraries cannot be steered."""
@@ -60,11 +61,12 @@ class OpenCLBackend(QueuedBackend):
         self, command: Command, buffers: list[Any], scalars: list[int], after: list[Any]
     ) -> Flight:
         report = np.empty(2, np.uint32)
-        if command.group not in self._queues:
+        leader, count = command.group
+        if leader not in self._queues:
             written = cl.Buffer(self._context, cl.mem_flags.WRITE_ONLY, report.nbytes)
-            self._queues[command.group] = cl.CommandQueue(self._context), written
-        queue, written = self._queues[command.group]
-        command.entry(queue, command.group[1:], (1,), written, *buffers, *scalars, wait_for=after)
+            self._queues[leader] = cl.CommandQueue(self._context), written
+        queue, written = self._queues[leader]
+        command.entry(queue, (count,), (1,), written, *buffers, *scalars, wait_for=after)
         event = cl.enqueue_copy(queue, report, written, is_blocking=False)
         queue.flush()
         return Flight(command, event, report)

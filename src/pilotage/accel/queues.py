@@ -1,4 +1,4 @@
-"""What OpenCL and CUDA share: an in-order queue for each group, tied where groups overlap.
+"""What OpenCL and CUDA share: in-order queues, tied by events where groups overlap.
 
 A command is one launch, which ends when all its cores have. Its leader writes the report.
 """

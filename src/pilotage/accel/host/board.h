@@ -35,6 +35,8 @@ typedef struct {
     _Atomic uint32_t watched;
 } slot_t;
 
+_Static_assert(sizeof(slot_t) == 256, "board.py knows the size of a slot");
+
 typedef struct {
     uint32_t slot, answered, word;
 } report_t;
