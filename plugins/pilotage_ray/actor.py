@@ -78,8 +78,9 @@ class AgentActor:
         os.environ.pop("PYTHONBREAKPOINT", None)
         self._start(Startup(ticket, node))
 
-    async def deliver(self, data: bytes, stored: list[Any]) -> None:
-        large = [memoryview(await reference) for reference in stored]
+    async def deliver(self, data: bytes, parts: list[Any]) -> None:
+        """Each part is bytes, or a reference into the object store."""
+        large = [part if isinstance(part, bytes) else memoryview(await part) for part in parts]
         for message in from_frames([data, *large]):
             self._agent.receive(message)
 

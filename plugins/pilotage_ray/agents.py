@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pilotage.engine import RAY_IS_MISSING, Accept
-from pilotage.errors import ConfigError
+from pilotage.errors import ConfigError, SubmitError
 from pilotage_ray.link import ActorLink, Store, describe_failure, while_ray_lasts
 
 if TYPE_CHECKING:
@@ -35,7 +35,8 @@ class Agents:
     async def connect(self, host: str | None) -> "Cluster":
         """The first call that succeeds decides which Ray it is. See ``Cluster.acquire``."""
         await self.in_thread(self._connect, host)
-        self.cluster.check()
+        if loss := self.cluster.loss():
+            raise SubmitError(f"Ray can take no more pilots: {loss}")
         return self.cluster
 
     async def serve(

@@ -1,5 +1,6 @@
 """Every use of Ray's private names."""
 
+import collections
 import contextlib
 import logging
 import os
@@ -113,16 +114,17 @@ def is_ray_client() -> bool:
 
 
 def live_nodes() -> list[ClusterNode]:
-    free = state.available_resources_per_node()
-    return [
-        ClusterNode(
-            id,
-            node.node_manager_hostname,
-            Room.of(node.resources_total),
-            Room.of(free.get(id, {})),
+    """Each is named for its host, and for its id too if it shares the host."""
+    nodes, free = _live_nodes(), state.available_resources_per_node()
+    hosts = collections.Counter(node.node_manager_hostname for node in nodes.values())
+    found = []
+    for id, node in nodes.items():
+        host = node.node_manager_hostname
+        name = host if hosts[host] == 1 else f"{host}-{id[:8]}"
+        found.append(
+            ClusterNode(id, name, Room.of(node.resources_total), Room.of(free.get(id, {})))
         )
-        for id, node in _live_nodes().items()
-    ]
+    return found
 
 
 def nodes_labelled(label: str, value: str) -> set[str]:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from pilotage.engine import Peer
-from pilotage.serialization.buffers import from_frames, to_frames
+from pilotage.serialization.buffers import LARGE, from_frames, to_frames
 
 if TYPE_CHECKING:
     from pilotage_ray.cluster import Cluster
@@ -95,8 +95,11 @@ class ActorLink:
     async def _deliver(self) -> None:
         messages, self._unsent = self._unsent, []
         data, *large = to_frames(messages)
-        stored = [await self._store.reference(buffer) for buffer in large]
-        await self._cluster.call(self._actor.deliver, data, stored)
+        parts = [
+            bytes(each) if len(each) < LARGE else await self._store.reference(each)
+            for each in large
+        ]
+        await self._cluster.call(self._actor.deliver, data, parts)
 
 
 async def while_ray_lasts(cluster: "Cluster", *work: Awaitable[Any]) -> None:

@@ -32,9 +32,8 @@ class ClusterNode(NamedTuple):
     free: Room
 
     def less(self, claims: Sequence[Room]) -> Self:
-        """The node once these claims are met, of which Ray may or may not have heard yet."""
-        unclaimed = (whole - sum(parts) for whole, *parts in zip(self.total, *claims, strict=True))
-        free = (max(0, min(pair)) for pair in zip(self.free, unclaimed, strict=True))
+        """The node once these claims are met."""
+        free = (max(0, have - sum(parts)) for have, *parts in zip(self.free, *claims, strict=True))
         return self._replace(free=Room(*free))
 
 

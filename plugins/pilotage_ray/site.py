@@ -22,6 +22,7 @@ class _Claim(NamedTuple):
     node_id: str
     room: room.Room
     actor: Any
+    started: asyncio.Future[None]
     serving: asyncio.Task[None]
 
 
@@ -40,14 +41,10 @@ class ClusterDispatcher(Dispatcher):
 
     async def submit(self, job: PilotJob, events: JobEvents) -> str:
         ticket = msgspec.json.decode(job.ticket.read_bytes(), type=Ticket)
-        nodes = await self._nodes()
-        claims = []
-        for node, reserved in room.choose(job.spec, nodes):
-            actor = self._agents.cluster.start_actor(node.id, reserved)
-            own = msgspec.structs.replace(ticket, spec=room.sized(ticket.spec, reserved))
-            serving = asyncio.create_task(self._serve(actor, own, _name(node, nodes), events))
-            claims.append(_Claim(node.id, reserved, actor, serving))
-            events.waiting(f"It waits for Ray to give it {reserved} on {node.name}.")
+        chosen = room.choose(job.spec, await self._nodes())
+        claims = [self._claim(ticket, node, reserved, events) for node, reserved in chosen]
+        wanted = " and ".join(f"{reserved} on {node.name}" for node, reserved in chosen)
+        events.waiting(f"It waits for Ray to give it {wanted}.")
         job_id = str(next(self._numbers))
         self._jobs[job_id] = claims
         return job_id
@@ -70,19 +67,24 @@ class ClusterDispatcher(Dispatcher):
                 "started its own. Call ray.init() before opening the session, or set RAY_ADDRESS."
             )
         nodes = await self._agents.in_thread(cluster.nodes)
-        claims = list(itertools.chain(*self._jobs.values()))
+        # Ray may not have heard yet of an actor that has not started.
+        claims = [c for job in self._jobs.values() for c in job if not c.started.done()]
         return [node.less([c.room for c in claims if c.node_id == node.id]) for node in nodes]
 
-    async def _serve(self, actor: Any, ticket: Ticket, name: str, events: JobEvents) -> None:
+    def _claim(
+        self,
+        ticket: Ticket,
+        node: room.ClusterNode,
+        reserved: room.Room,
+        events: JobEvents,
+    ) -> _Claim:
         async def at_end(failure: str | None) -> None:
             if failure:
                 events.ended(failure)
 
-        start = self._agents.cluster.call(actor.serve_cluster, ticket, name)
-        await self._agents.serve(actor, start, at_end)
-
-
-def _name(node: room.ClusterNode, nodes: Sequence[room.ClusterNode]) -> str:
-    """Its host's name, made unique if several of Ray's nodes share the host."""
-    shared = sum(other.name == node.name for other in nodes) > 1
-    return f"{node.name}-{node.id[:8]}" if shared else node.name
+        cluster = self._agents.cluster
+        ticket = msgspec.structs.replace(ticket, spec=room.sized(ticket.spec, reserved))
+        actor = cluster.start_actor(node.id, reserved)
+        started = asyncio.ensure_future(cluster.call(actor.serve_cluster, ticket, node.name))
+        serving = asyncio.create_task(self._agents.serve(actor, started, at_end))
+        return _Claim(node.id, reserved, actor, started, serving)

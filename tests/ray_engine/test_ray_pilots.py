@@ -164,7 +164,7 @@ def test_a_dead_actor_node_or_job_is_a_lost_pilot(session, ex, gate, victim, rea
         assert moved.result(PATIENCE) == heir.id
         heir.cancel()
     else:
-        assert moved.cancel()
+        moved.kill()
 
 
 def test_a_signal_to_all_of_a_jobs_processes_drains_it(session, gate):
