@@ -37,6 +37,8 @@ class QuietNode(Node):
             gcs_address=plan.head,
             node_ip_address=plan.host,
             temp_dir=plan.folder,
+            raylet_socket_name=f"{plan.folder}/raylet",
+            plasma_store_socket_name=f"{plan.folder}/store",
             num_cpus=plan.cpus,
             num_gpus=0,
             # Where Ray finds a TPU, it asks the cloud's metadata service about it.

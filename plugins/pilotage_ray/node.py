@@ -34,8 +34,8 @@ _ENVIRONMENT = {
     # When tasks fill the memory, the only worker that Ray could kill for it is the agent.
     "RAY_memory_monitor_refresh_ms": "0",
 }
-#: Ray adds up to 80 characters to reach a socket, whose whole path may have 107.
-_LONGEST_TEMPORARY_FOLDER = 8
+#: It takes up to 30 more bytes to reach a socket, whose whole path may have 107.
+_LONGEST_TEMPORARY_FOLDER = 70
 
 
 class NodePlan(msgspec.Struct, frozen=True):
@@ -53,7 +53,7 @@ class NodePlan(msgspec.Struct, frozen=True):
 
 def new_scratch_folder() -> Path:
     """An owner-only folder on this node, with a path short enough for Ray's sockets."""
-    short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
+    short = len(tempfile.gettempdirb()) <= _LONGEST_TEMPORARY_FOLDER
     return Path(tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp"))
 
 

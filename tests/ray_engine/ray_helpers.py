@@ -1,11 +1,11 @@
 import contextlib
 import os
 import shutil
+import tempfile
 
 import psutil
 
 from helpers import is_gone
-from pilotage_ray.node import new_scratch_folder
 
 
 def modest_ray(patch, home):
@@ -14,6 +14,7 @@ def modest_ray(patch, home):
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         patch.delenv(name)
     patch.setenv("HOME", str(home))
+    patch.setenv("TMPDIR", str(home))  # For what killed drivers leave.
     patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     patch.setenv("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", str(300 * 10**6))
@@ -23,13 +24,13 @@ def modest_ray(patch, home):
 def users_ray(**resources):
     import ray
 
-    folder = new_scratch_folder()
+    folder = tempfile.mkdtemp(dir="/tmp")  # Short, for the sake of its sockets.
     try:
         ray.init(
             "local",
             include_dashboard=False,
             _node_ip_address="127.0.0.1",
-            _temp_dir=str(folder),
+            _temp_dir=folder,
             **resources,
         )
         yield ray
