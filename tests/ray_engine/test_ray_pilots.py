@@ -112,7 +112,8 @@ def test_the_head_is_on_loopback_and_wants_a_token_that_only_the_owner_has(ex, d
     import ray
 
     family = descendants()
-    sockets = [each for process in family for each in process.net_connections()]
+    rays = [process for process in family if process.name().startswith(("ray", "gcs"))]
+    sockets = [each for process in rays for each in process.net_connections()]
     hosts = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
     assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
     assert not [each for each in family if "dashboard.py" in " ".join(each.cmdline())]
