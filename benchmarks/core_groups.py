@@ -42,6 +42,9 @@ def compare_commands(run, pool):
     def to_group():
         return run.submit("nothing", group=(0, GROUP), result=True)
 
+    def by_size():
+        return run.submit("nothing", group=GROUP, result=True)
+
     def to_pool():
         return [pool.submit(member, rank) for rank in range(GROUP)]
 
@@ -51,6 +54,7 @@ def compare_commands(run, pool):
     rates = interleave(
         {
             "pilotage": lambda: per_second(to_group, run.wait, 50_000),
+            "pilotage, placed by size": lambda: per_second(by_size, run.wait, 50_000),
             "ThreadPoolExecutor": lambda: per_second(
                 to_pool, lambda groups: list(map(from_pool, groups)), 3_000
             ),
@@ -62,6 +66,7 @@ def compare_commands(run, pool):
     trips = interleave(
         {
             "pilotage": lambda: microseconds(lambda: run.wait(to_group())),
+            "pilotage, placed by size": lambda: microseconds(lambda: run.wait(by_size())),
             "ThreadPoolExecutor": lambda: microseconds(lambda: from_pool(to_pool())),
         }
     )

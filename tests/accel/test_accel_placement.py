@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pilotage.accel.command import Command
-from pilotage.accel.placement import Placement
+from pilotage.accel.placement import FEW, Placement
 
 CORES = 6
 sizes = st.integers(1, CORES)
@@ -44,3 +44,22 @@ def test_commands_start_in_order_and_sizes_get_the_lowest_free_run(steps):
             assert lowest_free_run(placement.waiting[0].group[1], started) is None
         assert [*started, *placement.waiting] == submitted
         assert all(cores_of(each) <= set(range(CORES)) for each in started)
+
+
+def test_a_long_stream_goes_in_shrinking_shares_and_never_behind_a_busy_run():
+    started = []
+    placement = Placement(CORES, started.append)
+    placement.start(Command(None, "hangs", None, (0, 2), b"", (), False))
+    stream = [Command(None, "handler", None, (0, 2), b"", (), False) for _ in range(1000)]
+    placement.waiting += stream
+    shares = []
+    while placement.waiting:
+        known = len(started)
+        placement.advance()
+        shares.append(len(started) - known)
+        for command in started[known:]:
+            command.finish(0, 0)
+    assert started[1:] == stream
+    assert {command.group for command in stream} == {(2, 2), (4, 2)}
+    assert shares == sorted(shares, reverse=True)
+    assert shares[0] > 100 and max(shares[-FEW // 2 :]) == 2

@@ -118,9 +118,11 @@ class Device:
             raise ClosedError(f"Cannot use the device: {self._closed}. Open another.")
 
     def _place(self, command: Command) -> None:
-        self._placement.waiting.append(command)
-        self._collect()
-        if self._placement.waiting and not self._placing:
+        waiting = self._placement.waiting
+        waiting.append(command)
+        if len(waiting) == 1:
+            self._collect()
+        if waiting and not self._placing:
             threading.Thread(target=self._keep_placing, name="pilotage-accel", daemon=True).start()
             self._placing = True
 

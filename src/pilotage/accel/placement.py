@@ -4,12 +4,18 @@ Each core runs its commands in the order of submission. A command that names its
 on them at once. One that gives a size waits here, in order, for the lowest run of free cores. If
 it still waits when a later command names its cores, it cannot be left to choose after that one, so
 it is queued on the cores that were given work longest ago.
+
+To hand out a long stream one command at a time would cost a round trip for each. So when many wait,
+a run that comes free takes several, fewer as the stream nears its end.
 """
 
 from collections import deque
 from collections.abc import Callable
 
 from pilotage.accel.command import Command, Group
+
+#: Up to this many waiting commands, each gets a free run to itself.
+FEW = 64
 
 
 class Placement:
@@ -39,15 +45,24 @@ class Placement:
                 starts &= starts >> 1
             if not starts:
                 return
-            command = self.waiting.popleft()
-            command.group = (starts & -starts).bit_length() - 1, count
-            free &= ~_bits(command.group)
-            self._start(command)
+            group = (starts & -starts).bit_length() - 1, count
+            free &= ~_bits(group)
+            self._start_share(group)
 
     def unfinished(self) -> list[Command]:
         """The last command of each busy group."""
         self._latest = {g: last for g, last in self._latest.items() if last.outcome is None}
         return list(self._latest.values())
+
+    def _start_share(self, group: Group) -> None:
+        waiting, count = self.waiting, group[1]
+        entry = waiting[0].entry
+        share = 1 + max(0, len(waiting) - FEW) // (2 * (self._cores // count))
+        while share and waiting[0].entry is entry and waiting[0].group[1] == count:
+            command = waiting.popleft()
+            command.group = group
+            self._start(command)
+            share -= 1
 
     def _start(self, command: Command) -> None:
         self._launch(command)
