@@ -18,6 +18,10 @@ from pilotage_ray.room import ClusterNode, Room
 
 #: Left alone, a dying worker kills its children. The agent's warden must outlive it, to tidy up.
 _ACTOR_VARIABLES = {"RAY_kill_child_processes_on_worker_exit": "0"}
+_NO_RAY_CLIENT = (
+    "Pilotage needs the host and port of Ray's head, and cannot work through Ray Client or the "
+    "dashboard. Run the script on a node of the cluster, for example with 'ray job submit'."
+)
 
 
 class Cluster:
@@ -36,10 +40,7 @@ class Cluster:
         self._connected_by_us = not ray.is_initialized()
         self._connection: object | None = None
         if internals.is_ray_client():
-            raise SubmitError(
-                "Pilotage cannot work through Ray Client (ray://). Run the script on a node of "
-                "the cluster, for example with 'ray job submit'."
-            )
+            raise SubmitError(_NO_RAY_CLIENT)
         if self._connected_by_us:
             try:
                 self._connect(host)
@@ -123,9 +124,14 @@ class Cluster:
             ray.kill(actor)
 
     def _connect(self, host: str | None) -> None:
-        if host is None or os.environ.get("RAY_ADDRESS"):
+        named = os.environ.get("RAY_ADDRESS", "")
+        if "://" in named:
+            raise SubmitError(f"RAY_ADDRESS is {named}. {_NO_RAY_CLIENT}")
+        if named == "local":  # Ray's word for a new cluster.
+            named = ""
+        if host is None or named:
             try:
-                internals.connect(os.environ.get("RAY_ADDRESS") or "auto")
+                internals.connect(named or "auto")
             except (ConnectionError, ValueError) as error:
                 raise SubmitError(
                     f"No running Ray cluster could be joined: {error}\nCall ray.init() before "

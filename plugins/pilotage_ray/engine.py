@@ -25,10 +25,10 @@ from pilotage.engine import Accept, Ticket
 from pilotage.errors import ConfigError, PilotLostError, SubmitError
 from pilotage.sites.addresses import LOOPBACK, hosts_for
 from pilotage_ray.agents import Agents
+from pilotage_ray.dispatcher import ClusterDispatcher
 from pilotage_ray.job import Contact, Job
 from pilotage_ray.node import new_scratch_folder
 from pilotage_ray.room import Room
-from pilotage_ray.site import ClusterDispatcher
 
 if TYPE_CHECKING:
     from pilotage.session import Session

@@ -72,7 +72,7 @@ def connect(address: str, **options: Any) -> None:
     before = {name: constants[name] for name in changes}
     constants.update(changes)
     try:
-        with _variables({"PYTHONBREAKPOINT": None}):
+        with _variables({"PYTHONBREAKPOINT": None, "RAY_ADDRESS": None}):
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
     finally:
         constants.update(before)

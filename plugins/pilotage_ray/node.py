@@ -26,7 +26,6 @@ _ENVIRONMENT = {
     # Despite its name, this stops Ray on any system from looking for a route to the outside.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ADDRESS": None,
-    "RAY_AUTH_TOKEN": None,
     "RAY_REDIS_ADDRESS": None,
     "RAY_OVERRIDE_RESOURCES": None,
     "RAY_enable_worker_prestart": "0",

@@ -75,6 +75,12 @@ def test_without_ray_the_error_names_the_extra(tmp_path):
     assert "pilotage[ray]" in run_script(tmp_path, source)[0]
 
 
+def test_ray_client_is_refused(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:1")
+    with pytest.raises(pilotage.SubmitError, match="Ray Client"):
+        pilotage.Executor(engine="ray")
+
+
 @pytest.mark.parametrize("fault", ["token", "head"])
 def test_a_job_that_cannot_join_says_what_it_tried(tmp_path, fault):
     with socket.socket() as held:

@@ -34,7 +34,7 @@ class ClusterDispatcher(Dispatcher):
 
     async def expand(self, spec: PilotSpec) -> list[PilotSpec]:
         nodes = await self._nodes()
-        if any(node.free != node.total for node in nodes):
+        if spec.every_node and any(node.free != node.total for node in nodes):
             await asyncio.sleep(_LAG_SECONDS)
             nodes = await self._nodes()
         return room.expand(spec, nodes)
@@ -52,6 +52,7 @@ class ClusterDispatcher(Dispatcher):
     async def cancel(self, job_ids: Sequence[str]) -> None:
         claims = [claim for job_id in job_ids for claim in self._jobs.pop(job_id, ())]
         for claim in claims:
+            claim.started.cancel()
             claim.serving.cancel()
             self._agents.cluster.kill(claim.actor)
         await asyncio.gather(*(claim.serving for claim in claims), return_exceptions=True)
