@@ -1,7 +1,8 @@
 """The handle that users hold for a pilot."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from pilotage.config import checks
 from pilotage.driver.fleet import Fleet
@@ -47,6 +48,12 @@ class Pilot:
         if record.state in FINAL:
             raise PilotFailedError(f"{self.id} is {record.state}: {record.reason}")
 
+    def ads(self) -> list[Mapping[str, Any]]:
+        """A case-insensitive mapping for each slot. There are none until the pilot has started."""
+        from pilotage.matching.ads import ad_of_slot
+
+        return [ad_of_slot(view.slot) for view in list(self._record.views)]
+
     def set_offline(self, tag: str, ids: Iterable[str]) -> None:
         """Replace the set of a tag's units that tasks may not get. Running tasks finish."""
         offline = checks.within("ids", checks.list_of(str), ids)
@@ -79,3 +86,8 @@ class Pilot:
 
     def __repr__(self) -> str:
         return f"<Pilot {self.id} at {self.site}: {self.state}>"
+
+    def _repr_html_(self) -> str:
+        from pilotage.views.notebook import pilot_html
+
+        return pilot_html(self)

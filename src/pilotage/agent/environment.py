@@ -2,7 +2,9 @@
 
 import re
 
+from pilotage.agent.gpus import CUDA_VARIABLE
 from pilotage.config.requests import GPUS, Request
+from pilotage.config.resource_config import Resource, Variable
 from pilotage.matching.inventory import Inventory
 
 THREAD_VARIABLES = (
@@ -28,8 +30,31 @@ def task_variables(
         **dict.fromkeys(THREAD_VARIABLES, str(request.need.cores_per_rank)),
     }
     for tag in inventory.units:
-        variables[f"_CONDOR_Assigned{tag}"] = ",".join(assigned[tag]) if tag in assigned else None
-        if tag.lower() == GPUS.lower():
-            numbers = (re.sub(r"^CUDA(?=\d+$)", "", id) for id in assigned.get(tag, ()))
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(numbers)
+        variables |= unit_variables(inventory, tag, assigned.get(tag, ()))
     return tuple((variables | dict(request.env)).items())
+
+
+def unit_variables(inventory: Inventory, tag: str, ids: tuple[str, ...]) -> dict[str, str | None]:
+    """What a task with these units of a tag, or with none, is to see."""
+    configured = inventory.configured.get(tag.lower()) or Resource(tag)
+    variables = {
+        each.name: ",".join(_spell(each, id) for id in ids) if ids else configured.unassigned
+        for each in configured.variables
+    }
+    if tag.lower() == GPUS.lower():
+        if variables.get(inventory.gpu_variable) is None:
+            none = "" if inventory.gpu_variable != CUDA_VARIABLE else configured.unassigned or ""
+            variables[inventory.gpu_variable] = ",".join(map(visible_id, ids)) or none
+        variables |= inventory.gpu_settings
+    return variables | {f"_CONDOR_Assigned{tag}": ",".join(ids) or None}
+
+
+def visible_id(id: str) -> str:
+    """A GPU's id as CUDA knows it: ``CUDA1`` is ``1``, and the others are unchanged."""
+    return re.sub(r"^CUDA(?=\d+$)", "", id, flags=re.IGNORECASE)
+
+
+def _spell(variable: Variable, id: str) -> str:
+    if variable.pattern is not None:
+        return re.sub(variable.pattern, variable.replacement, id)
+    return visible_id(id) if variable.name == CUDA_VARIABLE else id

@@ -1,28 +1,43 @@
-"""Checks for the keywords that hold ClassAd expressions and attributes."""
+"""Checks for the keywords that hold ClassAd expressions and attributes.
 
-import numbers
+The language is loaded on first use, since most programs never write an expression.
+"""
+
+from __future__ import annotations
+
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from pilotage.config import checks
-from pilotage.errors import ConfigError
 
-#: An ad in a form that can be hashed: sorted pairs of name and value.
-FrozenAd = tuple[tuple[str, object], ...]
+if TYPE_CHECKING:
+    from pilotage.classad.ads import Ad
+
+#: Names, each with the text of its expression. Unlike Python's values, text can be hashed, survives
+#: JSON, and keeps ``1``, ``1.0`` and ``true`` apart.
+FrozenAd = tuple[tuple[str, str], ...]
 
 
 def expression(value: object) -> str:
-    return checks.text(value)
+    from pilotage.classad.compiler import expression_from
+
+    expression_from(text := checks.text(value))
+    return text
 
 
 def attributes(value: object) -> FrozenAd:
-    return tuple(sorted(checks.named(_attribute)(value).items()))
+    """A table of Python values, or an ad from ``parse_ad`` with the expressions in it."""
+    from pilotage.classad.ads import Ad, tree_of
+    from pilotage.classad.syntax import write
+
+    if isinstance(value, Ad):
+        return tuple(sorted(freeze(value)))
+    table: Mapping[str, str] = checks.named(lambda each: expression(write(tree_of(each))))(value)
+    return tuple(sorted(table.items()))
 
 
-def _attribute(value: object) -> object:
-    if isinstance(value, str | numbers.Real):
-        return value
-    if isinstance(value, list | tuple):
-        return tuple(map(_attribute, value))
-    if isinstance(value, Mapping):
-        return attributes(value)
-    raise ConfigError(f"expected a number, text, a boolean, a list or a table, not {value!r}.")
+def freeze(ad: Ad) -> FrozenAd:
+    from pilotage.classad.syntax import write
+
+    trees = ad.tree().attributes
+    return tuple((name, checks.within(name, expression, write(tree))) for name, tree in trees)

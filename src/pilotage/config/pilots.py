@@ -9,6 +9,7 @@ import msgspec
 
 from pilotage.config import checks, expressions
 from pilotage.config.requests import ACCELERATORS, MAX_CORES, refuse_reserved_tags
+from pilotage.config.resource_config import ResourceConfig, read_resource_config
 from pilotage.config.sites import label
 from pilotage.config.units import parse_size, parse_time_or_never, parse_walltime
 from pilotage.errors import ConfigError
@@ -29,7 +30,7 @@ class PilotSpec(msgspec.Struct, frozen=True, cache_hash=True):
     account: str | None = None
     #: Each tag with its fungible amount, or the ids of its units.
     resources: tuple[tuple[str, float | tuple[str, ...]], ...] = ()
-    resource_config: str | None = None
+    resource_config: ResourceConfig | None = None
     static_slots: int | None = None
     attributes: expressions.FrozenAd = ()
     start: str | None = None
@@ -90,7 +91,7 @@ PILOT_KEYWORDS: dict[str, checks.Check[Any]] = {
     "queue": label,
     "account": label,
     "resources": _resources,
-    "resource_config": checks.path,
+    "resource_config": read_resource_config,
     "static_slots": checks.count(1, MAX_CORES),
     "attributes": expressions.attributes,
     "start": expressions.expression,

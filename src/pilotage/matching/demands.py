@@ -20,6 +20,8 @@ class Demand(msgspec.Struct, frozen=True):
     group: tuple[str, int] | None
     #: Everything drawn on: ``CORES``, the tags, the device.
     tags: frozenset[str]
+    #: How much of each of those in all, in thousandths.
+    totals: dict[str, int]
 
 
 @functools.lru_cache(4096)
@@ -34,5 +36,13 @@ def demand_of(need: Need, ranks: int) -> Demand:
     if need.gpus:
         quantities.append((GPUS.lower(), ranks, math.floor(round(need.gpus * WHOLE, 6))))
     group = (need.accelerator, need.core_group) if need.core_group else None
-    tags = frozenset({CORES, *(tag for tag, _, _ in quantities), *(group[:1] if group else ())})
-    return Demand(need.cores_per_rank * ranks, tuple(quantities), group, tags)
+    cores = need.cores_per_rank * ranks
+    totals = {CORES: cores * WHOLE, **{tag: claims * size for tag, claims, size in quantities}}
+    if group and group[0] != "host":
+        totals[group[0]] = group[1] * WHOLE
+    return Demand(cores, tuple(quantities), group, frozenset(totals), totals)
+
+
+def fewest_ranks(need: Need) -> int:
+    """The fewest that a slot is given, if it is given any, not counting the last node's rest."""
+    return min(need.ranks_per_node or 1, need.ranks)

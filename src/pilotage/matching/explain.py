@@ -1,15 +1,19 @@
-"""Why a task waits, in words."""
+"""Whether a pilot could run a task, and why the task waits, in words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from pilotage.config.pilots import PilotSpec
-from pilotage.config.requests import Need
+from pilotage.config.requests import GPUS, Need
 from pilotage.config.units import format_time
-from pilotage.matching.demands import CORES
-from pilotage.matching.match import fits, unmet_by_spec
+from pilotage.matching import shortages
+from pilotage.matching.match import fits, match
 from pilotage.matching.slots import Slot
+from pilotage.matching.specs import at_best
+
+_MAX_KINDS_SHOWN = 20
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -41,36 +45,80 @@ class Explanation(msgspec.Struct, frozen=True):
 
 
 def could_fit(need: Need, offer: Offer) -> bool:
-    if (need.duration or 0) > offer.seconds_left:
-        return False
-    return fits(need, offer.slots) if offer.slots else not unmet_by_spec(need, offer.spec)
+    return (need.duration or 0) <= offer.seconds_left and fits(*_as_known(need, offer))
 
 
 def describe_offers(need: Need, offers: Sequence[Offer]) -> list[str]:
-    """For each offer, what stands between it and the task."""
-    return [
-        f"{offer.pilot_id or offer.spec.site} ({offer.state}): {_obstacles(need, offer)}"
-        for offer in offers
-    ]
+    """For each kind of pilot, what stands between it and the task."""
+    groups: dict[object, list[Offer]] = {}
+    for offer in offers:
+        key = offer.spec, offer.state, offer.remark, could_fit(need, offer)
+        groups.setdefault(key, []).append(offer)
+    examples = [slot for group in groups.values() for slot in _as_known(need, group[0])[1][:1]]
+    # Kinds that differ in nothing that matters to this task share a line.
+    lines: dict[tuple[str, str, str], list[Offer]] = {}
+    for group in groups.values():
+        text = " ".join(_obstacles(need, group, examples))
+        lines.setdefault((group[0].spec.site, group[0].state, text), []).extend(group)
+    shown = [f"{_name(group)} ({state}): {text}" for (_, state, text), group in lines.items()]
+    if len(shown) > _MAX_KINDS_SHOWN + 1:
+        shown[_MAX_KINDS_SHOWN:] = [f"... and {len(shown) - _MAX_KINDS_SHOWN} more kinds of pilot."]
+    return shown
 
 
-def _obstacles(need: Need, offer: Offer) -> str:
-    if need.duration and need.duration > offer.seconds_left:
-        return (
-            f"needs a duration of {format_time(need.duration)}, "
-            f"and has {format_time(offer.seconds_left)} of walltime"
-        )
-    if could_fit(need, offer):
-        return (
-            "fits, but is busy" if offer.state == "active" else f"may fit. {offer.remark}".strip()
-        )
+def _as_known(need: Need, offer: Offer) -> tuple[Need, Sequence[Slot]]:
+    """As much of the need as can be judged yet, and the slots to judge it by."""
     if not offer.slots:
-        return "; ".join(unmet_by_spec(need, offer.spec))
-    best = max(offer.slots, key=lambda slot: slot.cores.bit_count())
-    return "; ".join(
-        f"needs {need.cores_per_rank * need.ranks} cores, "
-        f"and the most on offer is {best.cores.bit_count()}"
-        if tag == CORES
-        else f"has too little {tag}"
-        for tag in sorted(best.emptied().lacking(need, need.ranks))
-    )
+        return at_best(need, offer.spec)
+    if offer.state == "queued" and need.requirements:
+        from pilotage.matching.clauses import without_identity
+
+        need = replace(need, requirements=without_identity(need.requirements))
+    return need, offer.slots
+
+
+def _name(offers: Sequence[Offer]) -> str:
+    ids = [offer.pilot_id for offer in offers if offer.pilot_id]
+    if len(ids) > 3:
+        return f"{len(ids)} pilots, from {ids[0]} to {ids[-1]}"
+    return ", ".join(ids) or offers[0].spec.site
+
+
+def _obstacles(need: Need, offers: Sequence[Offer], others: Sequence[Slot]) -> Iterator[str]:
+    """``offers`` are of one kind and state, and either all of them could fit or none."""
+    first = offers[0]
+    is_active = first.state == "active"
+    if could_fit(need, first):
+        if is_active:
+            suitable = [slot for each in offers for slot in each.slots if match(need, slot).ranks]
+            yield from shortages.describe_busy(need, suitable)
+        else:
+            yield "fits, once it has started." if first.slots else "may fit."
+    else:
+        seconds_left = max(offer.seconds_left for offer in offers)
+        if need.duration and need.duration > seconds_left:
+            yield (
+                f"needs a duration of {format_time(need.duration)}, "
+                f"and has {format_time(seconds_left)} of walltime."
+            )
+        known, slots = _as_known(need, first)
+        pilots = [offer.slots for offer in offers] if is_active else [slots]
+        yield from _never(known, pilots, others)
+    if first.remark:
+        yield first.remark
+
+
+def _never(need: Need, pilots: Sequence[Sequence[Slot]], others: Sequence[Slot]) -> Iterator[str]:
+    pilots = [slots for slots in pilots if not fits(need, slots)]
+    slots = [slot for each in pilots for slot in each]
+    if not slots:
+        return
+    if need.requirements or need.require_gpus or slots[0].inventory.start:
+        from pilotage.matching.clauses import describe_refusals
+
+        yield from describe_refusals(need, slots, {name for s in others for name in s.ad.ad})
+    tags = [GPUS, *(tag for slot in others for tag in slot.tags.values())]
+    can_span = any(len(each) > 1 for each in pilots)
+    yield from shortages.describe_lasting(need, slots, tags, can_span=can_span)
+    if can_span or need.ranks_per_node:
+        yield from shortages.describe_span(need, pilots)

@@ -1,26 +1,32 @@
-"""Whether a need could ever be met by a slot or by a pilot."""
+"""Whether a need could ever be met by a slot, or by a pilot."""
 
-import math
 from collections.abc import Iterable, Sequence
-
-import msgspec
-from msgspec.structs import replace
 
 from pilotage.config.pilots import PilotSpec
 from pilotage.config.requests import GPUS, Need
-from pilotage.matching.inventory import Inventory
-from pilotage.matching.slots import Slot, slots_of
+from pilotage.matching.slots import Match as Match
+from pilotage.matching.slots import Slot
+from pilotage.matching.specs import declared, settled_conditions
+
+_REMEMBERED = 128
 
 
-class Match(msgspec.Struct, frozen=True):
-    #: The most ranks that the slot could take when empty; 0 if it does not suit the need.
-    ranks: int
-    #: The value of ``prefer``.
-    preference: float = 0.0
+def preference(need: Need, slot: Slot) -> float | None:
+    """The value of ``prefer``, or ``None`` if an expression on either side refuses the other."""
+    if not (need.requirements or need.prefer or slot.inventory.start):
+        return 0.0
+    return slot.ad.preference(need)
 
 
 def match(need: Need, slot: Slot) -> Match:
-    return Match(most_ranks(need, slot.emptied(), need.ranks))
+    matched = slot.known.matches.get(need)
+    if matched is None:
+        if len(slot.known.matches) >= _REMEMBERED:
+            slot.known.matches.clear()
+        liking = preference(need, slot)
+        ranks = 0 if liking is None else most_ranks(need, slot.emptied(), need.ranks)
+        matched = slot.known.matches[need] = Match(ranks, liking or 0.0)
+    return matched
 
 
 def most_ranks(need: Need, slot: Slot, wanted: int) -> int:
@@ -36,7 +42,9 @@ def spread_ranks(need: Need, slots: Iterable[Slot]) -> list[tuple[Slot, int]]:
     """How many ranks go in each of these suitable slots of one pilot. Empty if they do not fit."""
     shares: list[tuple[Slot, int]] = []
     nodes, left = set(), need.ranks
-    for slot in sorted(slots, key=lambda slot: -slot.free_cores.bit_count()):
+    for slot in sorted(
+        slots, key=lambda s: (-(preference(need, s) or 0), -s.free_cores.bit_count())
+    ):
         if need.ranks_per_node and slot.inventory.node in nodes:
             continue
         if ranks := most_ranks(need, slot, left):
@@ -60,50 +68,12 @@ def fits(need: Need, slots: Sequence[Slot]) -> bool:
     return bool(spread_ranks(need, suitable))
 
 
-def unmet_by_spec(need: Need, spec: PilotSpec) -> list[str]:
-    """What a pilot of this kind is sure to lack. What it has yet to report may still fit."""
-    slots = slots_of(_at_best(need, spec))
-    nodes = [
-        Slot(replace(s.inventory, node=str(n)), s.index)
-        for n in range(min(spec.nodes, need.ranks))
-        for s in slots
-    ]
-    if fits(need, nodes):
-        return []
-    wanted = need.cores_per_rank * need.ranks
-    if spec.cores and wanted > spec.cores * spec.nodes:
-        return [f"needs {wanted} cores, and the most on offer is {spec.cores * spec.nodes}"]
-    return [f"has too little {tag}" for tag in sorted(slots[0].lacking(need, need.ranks))]
-
-
 def unpromised_by_spec(need: Need, spec: PilotSpec) -> list[str]:
     """What the need asks for that a pilot of this kind may have, but is not asked to have."""
-    listed = {tag.lower() for tag, _ in spec.resources}
+    listed = {tag.lower() for tag in declared(spec)}
     unpromised = [tag for tag, _ in need.resources if tag.lower() not in listed]
     if need.gpus and not spec.gpus and GPUS.lower() not in listed:
         unpromised.append(GPUS)
+    if need.requirements and not settled_conditions(need, spec)[0]:
+        unpromised.append("requirements")
     return unpromised
-
-
-def _at_best(need: Need, spec: PilotSpec) -> Inventory:
-    """A node of this kind that has plenty of whatever the spec leaves open."""
-    parts = spec.static_slots or 1
-    amounts: dict[str, float] = {
-        "memory": spec.memory or need.memory * parts,
-        "disk": need.disk * parts,
-    }
-    units = {}
-    for tag, value in spec.resources:
-        if isinstance(value, tuple):
-            units[tag.lower()] = value
-        else:
-            amounts[tag.lower()] = value
-    if GPUS.lower() not in amounts | units:
-        plenty = math.ceil(need.gpus) * need.ranks * parts
-        amounts[GPUS.lower()] = plenty if spec.gpus is None else spec.gpus
-    for tag, amount in need.resources if spec.resource_config else ():
-        if tag.lower() not in units:
-            amounts.setdefault(tag.lower(), amount * parts)
-    cores = spec.cores or need.cores_per_rank * need.ranks * parts
-    devices = dict.fromkeys(spec.accelerators, (need.core_group or 0) * parts)
-    return Inventory("", "", cores, amounts, units, {}, devices, spec.static_slots)

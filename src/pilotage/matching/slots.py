@@ -3,14 +3,23 @@
 An agent's slots are the truth. The binder keeps a copy of each, to know where there is room.
 """
 
-import copy
-from collections.abc import Hashable, Iterable
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from pilotage.config.requests import Need
+from pilotage.config.requests import GPUS, Need
 from pilotage.matching.demands import CORES, WHOLE, Demand, demand_of
 from pilotage.matching.inventory import Inventory
+
+if TYPE_CHECKING:
+    from pilotage.matching.verdicts import SlotAd
+
+#: Stands for GPUs that are only counted, where ``require_gpus`` wants an id.
+UNNAMED = "_"
+_GPUS = GPUS.lower()
 
 
 class Lease(msgspec.Struct, frozen=True):
@@ -29,6 +38,21 @@ class Lease(msgspec.Struct, frozen=True):
 
     def core_numbers(self) -> list[int]:
         return [core for core in range(self.cores.bit_length()) if self.cores >> core & 1]
+
+
+class Match(msgspec.Struct, frozen=True):
+    #: The most ranks that the slot could take when empty; 0 if it does not suit the need.
+    ranks: int
+    #: The value of ``prefer``.
+    preference: float = 0.0
+
+
+class Known(msgspec.Struct):
+    """What has been worked out about a slot. It holds until units go offline or come back."""
+
+    matches: dict[Need, Match] = {}
+    ad: SlotAd | None = None
+    room_when_empty: dict[str, int] = {}
 
 
 class Slot:
@@ -52,6 +76,7 @@ class Slot:
             share = _share(range(count), index, parts)
             self.devices[device] = _bits(share.start, len(share))
         self.offline = {tag.lower(): frozenset(ids) for tag, ids in inventory.offline.items()}
+        self.known = Known()
         self._free_all()
 
     def _free_all(self) -> None:
@@ -66,23 +91,50 @@ class Slot:
         """Whether it could take anything at all. A static slot runs one task at a time."""
         return self.free_cores != 0 and not (self.leases and self.inventory.static_slots)
 
-    def shape(self) -> Hashable:
-        """Equal for slots that suit the same needs."""
-        return (
-            self.cores.bit_count(),
-            *(frozenset(part.items()) for part in (self.amounts, self.units, self.offline)),
-            frozenset(self.devices.items()),
-            self.inventory.static_slots,
-        )
+    @property
+    def ad(self) -> SlotAd:
+        """Made on first use, so that a program without expressions never loads their language."""
+        if self.known.ad is None:
+            from pilotage.matching.verdicts import SlotAd
 
-    def emptied(self) -> "Slot":
+            self.known.ad = SlotAd(self)
+        return self.known.ad
+
+    def emptied(self) -> Slot:
         """A copy with nothing leased."""
-        twin = copy.copy(self)
+        twin = Slot.__new__(Slot)
+        twin.__dict__.update(self.__dict__)
         twin._free_all()
         return twin
 
     def set_offline(self, tag: str, ids: Iterable[str]) -> None:
         self.offline = self.offline | {tag.lower(): frozenset(ids)}
+        self.known = Known()
+
+    def room(self) -> dict[str, int]:
+        """In thousandths, the most of each thing that one rank could be given now."""
+        room = {CORES: self.free_cores.bit_count() * WHOLE if self.is_open else 0}
+        room |= self.free_amounts
+        for tag, shares in self.free_units.items():
+            offline = self.offline.get(tag, ())
+            room[tag] = at_once([share for unit, share in shares.items() if unit not in offline])
+        for device, cores in self.free_devices.items():
+            room[device] = cores.bit_count() * WHOLE
+        return room
+
+    def room_when_empty(self) -> dict[str, int]:
+        if not self.known.room_when_empty:
+            self.known.room_when_empty = self.emptied().room()
+        return self.known.room_when_empty
+
+    def usable_units(self, need: Need, tag: str) -> dict[str, int]:
+        """What is free of each unit that is online, and that satisfies the need."""
+        offline = self.offline.get(tag, ())
+        free = {u: n for u, n in self.free_units.get(tag, {}).items() if u not in offline}
+        if free and need.require_gpus and tag == _GPUS:
+            suitable = self.ad.suitable_gpus(need)
+            return {unit: share for unit, share in free.items() if unit in suitable}
+        return free
 
     def find(self, need: Need, ranks: int) -> Lease | None:
         """A lease for that many of the need's ranks, if there is room now. Takes nothing."""
@@ -94,9 +146,9 @@ class Slot:
             return None
         amounts, units, group = [], [], None
         for tag, claims, size in demand.quantities:
-            if self.free_amounts.get(tag, 0) >= claims * size:
+            if self._has_amount(need, tag, claims * size):
                 amounts.append((tag, claims * size))
-            elif found := self._find_units(tag, claims, size):
+            elif found := self._find_units(need, tag, claims, size):
                 units += found
             else:
                 return None
@@ -116,8 +168,8 @@ class Slot:
         short = {
             tag
             for tag, claims, size in demand.quantities
-            if self.free_amounts.get(tag, 0) < claims * size
-            and not self._find_units(tag, claims, size)
+            if not self._has_amount(need, tag, claims * size)
+            and not self._find_units(need, tag, claims, size)
         }
         if not (self.is_open and self._find_cores(demand)):
             short.add(CORES)
@@ -169,9 +221,15 @@ class Slot:
             free &= free - 1
         return self.free_cores ^ free
 
-    def _find_units(self, tag: str, claims: int, size: int) -> list[tuple[str, str, int]]:
-        offline = self.offline.get(tag, ())
-        free = {u: n for u, n in self.free_units.get(tag, {}).items() if u not in offline}
+    def _has_amount(self, need: Need, tag: str, size: int) -> bool:
+        if self.free_amounts.get(tag, -1) < size:
+            return False
+        return not (need.require_gpus and tag == _GPUS) or UNNAMED in self.ad.suitable_gpus(need)
+
+    def _find_units(
+        self, need: Need, tag: str, claims: int, size: int
+    ) -> list[tuple[str, str, int]]:
+        free = self.usable_units(need, tag)
         pieces, piece = (-(-size // WHOLE), WHOLE) if size >= WHOLE else (1, size)
         found = []
         for _ in range(claims * pieces):
@@ -186,6 +244,11 @@ class Slot:
 
 def slots_of(inventory: Inventory) -> list[Slot]:
     return [Slot(inventory, index) for index in range(inventory.static_slots or 1)]
+
+
+def at_once(shares: Collection[int]) -> int:
+    """The most that one claim can take of units with these shares free: whole ones, or a part."""
+    return sum(share for share in shares if share == WHOLE) or max(shares, default=0)
 
 
 def _share(whole: range, index: int, parts: int) -> range:
