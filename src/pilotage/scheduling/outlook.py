@@ -1,16 +1,21 @@
 """Whether waiting tasks have any hope, counting pilots that are queued or could be requested."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pilotage.config.pilots import PilotSpec
+from pilotage.config.requests import Need
 from pilotage.errors import suggest
 from pilotage.matching.explain import Explanation, Offer, could_fit, describe_offers
-from pilotage.matching.slots import Slot, slots_of
+from pilotage.matching.slots import slots_of
 from pilotage.scheduling.pilots import PilotRecord, PilotState
 from pilotage.scheduling.tasks import Backlog
 
 _MAX_ENDED_SHOWN = 3
+_MAX_REMEMBERED = 20_000
+#: A pilot that has stopped accepting counts until its end, and the cause, is known.
+_HOPEFUL_STATES = PilotState.QUEUED, PilotState.ACTIVE
 
 
 class Outlook:
@@ -20,17 +25,19 @@ class Outlook:
         self.requestable: Sequence[PilotSpec] = ()
         #: Why no more pilots of some kind are requested, for explanations.
         self.remarks: Sequence[str] = ()
-        self._kinds: dict[PilotSpec, list[Slot]] = {}
+        self._kinds: dict[PilotSpec, Offer] = {}
+        #: The pilot that last gave a task hope. It is asked first, since it usually does again.
+        self._hope_for: dict[Need, str] = {}
 
     def learn(self, pilot: PilotRecord) -> None:
         """Expect other pilots of this kind to have what this one reported."""
-        nodes = pilot.nodes.values()
-        self._kinds[pilot.spec] = [slot for node in nodes for slot in slots_of(node.inventory)]
+        slots = [slot for node in pilot.nodes.values() for slot in slots_of(node.inventory)]
+        seconds = min(pilot.lifetime, pilot.spec.walltime or math.inf)
+        self._kinds[pilot.spec] = Offer(None, "requestable", pilot.spec, slots, seconds)
 
     def offer_of_kind(self, spec: PilotSpec) -> Offer:
-        return Offer(
-            None, "requestable", spec, self._kinds.get(spec, ()), spec.walltime or math.inf
-        )
+        unreported = Offer(None, "requestable", spec, (), spec.walltime or math.inf)
+        return self._kinds.get(spec, unreported)
 
     def offer_of(self, pilot: PilotRecord, now: float) -> Offer:
         if pilot.state is PilotState.QUEUED:
@@ -42,14 +49,22 @@ class Outlook:
 
     def offers(self, backlog: Backlog, now: float) -> Iterator[Offer]:
         for pilot in self._allowed(backlog):
-            # One that has stopped accepting counts until its end, and the cause, is known.
-            if pilot.state in (PilotState.QUEUED, PilotState.ACTIVE):
+            if pilot.state in _HOPEFUL_STATES:
                 yield self.offer_of(pilot, now)
         if backlog.pilots is None:
             yield from map(self.offer_of_kind, self.requestable)
 
     def has_hope(self, backlog: Backlog, now: float) -> bool:
-        return any(could_fit(backlog.need, offer) for offer in self.offers(backlog, now))
+        need = backlog.need
+        last = self._pilots.get(self._hope_for.get(need, "")) if backlog.pilots is None else None
+        likely = [self.offer_of(last, now)] if last and last.state in _HOPEFUL_STATES else []
+        for offer in itertools.chain(likely, self.offers(backlog, now)):
+            if could_fit(need, offer):
+                if len(self._hope_for) > _MAX_REMEMBERED:
+                    self._hope_for.clear()
+                self._hope_for[need] = offer.pilot_id or ""
+                return True
+        return False
 
     def candidates(self, backlog: Backlog, now: float) -> list[PilotRecord]:
         """The pilots, queued or active, that might run its tasks."""
@@ -86,7 +101,8 @@ class Outlook:
             summary = "There are no pilots. Call submit_pilot(), or list [[pilots]] in the config."
         return Explanation(summary, (*details, *self.remarks))
 
-    def _allowed(self, backlog: Backlog) -> Iterator[PilotRecord]:
-        for pilot in self._pilots.values():
-            if backlog.pilots is None or pilot.id in backlog.pilots:
-                yield pilot
+    def _allowed(self, backlog: Backlog) -> Iterable[PilotRecord]:
+        if backlog.pilots is None:
+            return self._pilots.values()
+        named = (self._pilots[id] for id in backlog.pilots if id in self._pilots)
+        return sorted(named, key=lambda pilot: pilot.number)

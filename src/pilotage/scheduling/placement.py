@@ -1,90 +1,96 @@
 """Finding room for waiting tasks among the slots of active pilots.
 
-After each round, no waiting task fits any slot. So a round needs to look only at what has changed
-since: backlogs that are new try every open slot, and the others try the slots that gained room.
+A backlog that fits nowhere joins a line, and costs nothing there. A slot that gains room wakes the
+first in the line that it could take, and then the next, for as long as it has room. A backlog that
+is awake looks only at the slots that have changed since it last looked. So the cost of a placement
+depends neither on the number of slots nor on the number of tasks.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator
 
-from pilotage.matching.demands import CORES, demand_of
-from pilotage.matching.match import Match, match, spread_ranks
-from pilotage.matching.slots import Slot
 from pilotage.scheduling.batches import Placement
+from pilotage.scheduling.holds import Holds
+from pilotage.scheduling.line import Line, Place
 from pilotage.scheduling.pilots import Node, PilotRecord, SlotView
-from pilotage.scheduling.tasks import Backlog, TurnOrder
-
-
-class _Pool:
-    """Slots by shape. Within a shape, the one that was added longest ago comes first."""
-
-    def __init__(self) -> None:
-        self.by_shape: dict[Hashable, dict[SlotView, None]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self.by_shape)
-
-    def __contains__(self, view: SlotView) -> bool:
-        return view in self.by_shape.get(view.shape, ())
-
-    def add(self, view: SlotView) -> None:
-        self.by_shape.setdefault(view.shape, {})[view] = None
-
-    def discard(self, view: SlotView) -> None:
-        if view in self:
-            del self.by_shape[view.shape][view]
-            if not self.by_shape[view.shape]:
-                del self.by_shape[view.shape]
+from pilotage.scheduling.search import Search
+from pilotage.scheduling.tasks import Backlog, Turn, TurnOrder
+from pilotage.scheduling.vacancies import Vacancies
 
 
 class Placer:
     def __init__(self, pilots: dict[str, PilotRecord]) -> None:
-        self._pilots = pilots
-        self._order: TurnOrder[Backlog] = TurnOrder()
-        self._new: set[Backlog] = set()
-        self._holders: set[Backlog] = set()
-        self._open, self._gained = _Pool(), _Pool()
-        self._shapes: dict[Hashable, int] = {}
+        self._in_use: set[SlotView] = set()
+        self._vacancies = Vacancies()
+        self._searches: dict[Backlog, Search] = {}
+        self._awake: TurnOrder[Backlog] = TurnOrder()
+        self._line = Line()
+        self._holds = Holds(self._line, self._gain)
+        #: Slots that have gained room, and have yet to wake anybody.
+        self._gained: dict[SlotView, None] = {}
+        #: The slot that woke a backlog, and the place in the line from which it goes on.
+        self._woken_by: dict[Backlog, tuple[SlotView, Place]] = {}
+        #: Nothing in the line fits a slot with this stamp or a lower one.
+        self._settled = 0
         self._last_batch = 0
+        self._turn: Turn = 0, 0
         #: The cores of all the slots in use.
         self.cores = 0
 
     def add_slots(self, views: Iterable[SlotView]) -> None:
         for view in views:
-            view.shape = self._shapes.setdefault(view.slot.shape(), len(self._shapes))
+            view.shape = True
+            self._in_use.add(view)
             self.cores += view.slot.cores.bit_count()
             self._gain(view)
 
-    def remove_slots(self, views: Iterable[SlotView]) -> None:
-        for view in views:
-            if view.shape is not None:
-                self._open.discard(view)
-                self._gained.discard(view)
-                self.cores -= view.slot.cores.bit_count()
-                view.shape = None
-        for backlog in list(self._holders):
-            self._drop_hold(backlog)
+    def remove_slots(self, views: Iterable[SlotView]) -> list[SlotView]:
+        """Place nothing more in these. Returns those that were in use."""
+        removed = [view for view in views if view in self._in_use]
+        self._in_use.difference_update(removed)
+        for view in removed:
+            view.shape = None
+            self.cores -= view.slot.cores.bit_count()
+            self._vacancies.discard(view)
+            self._gained.pop(view, None)
+            self._line.forget(view)
+            for holder in list(self._holds.of_view.get(view, ())):
+                self._holds.drop(holder)
+        return removed
 
     def add_backlog(self, backlog: Backlog, *, was_empty: bool) -> None:
         """Tasks have joined this backlog, perhaps ahead of those in it."""
-        self._order.add(backlog)
+        search = self._search_of(backlog)
+        place = self._line.places.get(search)
+        if place is not None:
+            if not was_empty and (backlog.turn() or place) >= place[:2]:
+                return
+            self._line.remove(search)
         if was_empty:
-            backlog.overtaken_after = None
-        if was_empty or self._holders:
-            self._new.add(backlog)
+            self._holds.forget(search)
+        if self._holds.of_view and (was_empty or place is not None):
+            search.cursor = 0  # It may now be ahead of those that had room held back from it.
+        self._awake.add(backlog)
+
+    def forget_empty_backlogs(self) -> None:
+        for backlog in [backlog for backlog in self._searches if not backlog.size]:
+            search = self._searches.pop(backlog)
+            self._holds.forget(search)
+            if search in self._line.places:
+                self._line.remove(search)
 
     def take(self, batch: int, placement: Placement) -> None:
         self._last_batch = batch
+        self._holds.turns[batch] = self._turn
         for view, lease in placement:
             view.slot.take(lease)
             view.leases[batch] = lease
-            self._open.discard(view)
-            if view.slot.is_open:
-                self._open.add(view)  # At the back, which spreads tasks over pilots.
-            if view in self._gained:
-                self._gained.discard(view)
-                self._gain(view)
+            self._vacancies.update(view)
+        for view, _ in placement if self._holds.of_view else ():
+            self._holds.review(view)
 
     def release(self, batch: int, placement: Placement) -> None:
+        del self._holds.turns[batch]
         for view, lease in placement:
             view.slot.release(lease)
             del view.leases[batch]
@@ -92,128 +98,74 @@ class Placer:
 
     def round(self, now: float) -> Iterator[tuple[Backlog, Placement]]:
         """Backlogs in turn, each with room for its first task. ``take`` it before asking again."""
-        for backlog in [backlog for backlog in self._holders if not backlog.size]:
-            self._drop_hold(backlog)
-        passed: list[Backlog] = []
-        while self._open and (self._gained or self._new):
-            first = self._order.pop()
-            if first is None:
-                self._new.clear()
+        for holder in [each for each in self._holds.of_search if not each.backlog.size]:
+            self._holds.forget(holder)
+        while self._vacancies:
+            while self._gained:
+                self._wake(self._gained.popitem()[0], (), now)
+            backlog = self._awake.pop()
+            if backlog is None:
                 break
-            if placement := self._place(first, passed, now):
-                first.overtaken_after = None
-                self._drop_hold(first)
-                yield first, placement
-                self._order.add(first)
-            else:
-                if first.overtaken_after is None:
-                    first.overtaken_after = self._last_batch
-                passed.append(first)
-            if not (placement and first.size):
-                self._new.discard(first)
-        for backlog in passed:
-            self._order.add(backlog)
-        self._gained.by_shape.clear()
+            if placement := self._place(self._searches[backlog], now):
+                yield backlog, placement
+                self._awake.add(backlog)
+            if backlog in self._woken_by:
+                self._wake(*self._woken_by.pop(backlog), now)
+        self._gained.clear()
+        self._woken_by.clear()
+        self._settled = self._vacancies.latest
 
     def has_room_elsewhere(self, backlog: Backlog, node: Node, now: float) -> bool:
-        placement = self._find(backlog, self._open, node.views, now)
-        return bool(placement) and not placement[0][0].node.crowded
+        """Whether a task that waits at that node could start at once on another."""
+
+        def refuses(view: SlotView) -> bool:
+            return view.node is node or view.node.crowded or view in self._holds.of_view
+
+        if not self._vacancies or not Search(backlog, self._vacancies).find(now, refuses):
+            return False
+        self._search_of(backlog).shuns_crowds = True
+        return True
+
+    def _search_of(self, backlog: Backlog) -> Search:
+        search = self._searches.get(backlog)
+        if search is None:
+            search = self._searches[backlog] = Search(backlog, self._vacancies)
+        return search
 
     def _gain(self, view: SlotView) -> None:
-        if view.shape is not None and view.slot.is_open:
-            self._open.add(view)
-            self._gained.add(view)
+        if view in self._in_use:
+            self._vacancies.update(view)
+            if self._line.places:
+                self._gained[view] = None
 
-    def _place(self, backlog: Backlog, passed: list[Backlog], now: float) -> Placement:
-        pool = self._open if backlog in self._new else self._gained
-        withheld: set[SlotView] = set()
-        while (placement := self._find(backlog, pool, withheld, now)) and passed:
-            tags = demand_of(backlog.need, backlog.need.ranks).tags
-            claimed = {
-                view
-                for view, _ in placement
-                if any(tags & self._claim(earlier, view, now) for earlier in passed)
-            }
-            if not claimed:
-                break
-            withheld |= claimed
+    def _place(self, search: Search, now: float) -> Placement:
+        turn = search.backlog.turn()
+        assert turn is not None
+        self._turn = turn
+        refuses = functools.partial(self._holds.withholds, search, turn, now)
+        placement = search.find(now, refuses)
+        if placement:
+            search.shuns_crowds = False
+            self._holds.drop(search)
+        else:
+            self._holds.waiting_since.setdefault(search, self._last_batch)
+            self._line.add(search, turn)
         return placement
 
-    def _find(
-        self, backlog: Backlog, pool: _Pool, skipped: Collection[SlotView], now: float
-    ) -> Placement:
-        need = backlog.need
-        groups: Iterable[Iterable[SlotView]] = pool.by_shape.values()
-        if backlog.pilots is not None:
-            pilots = (self._pilots[id] for id in sorted(backlog.pilots) if id in self._pilots)
-            groups = [[view] for pilot in pilots for view in pilot.views if view in pool]
-        best: Placement = []
-        best_score = None
-        spanning: dict[PilotRecord, None] = {}
-        for views in groups:
-            for view in views:
-                matched = self._match(backlog, view)
-                if not matched.ranks:
-                    break
-                if view in skipped or not self._may_use(backlog, view.pilot, now):
-                    continue
-                lease = view.slot.find(need, need.ranks) if matched.ranks == need.ranks else None
-                if lease is None:
-                    if need.ranks > 1 and len(view.pilot.views) > 1:
-                        spanning[view.pilot] = None
-                    continue
-                score = matched.preference, not view.node.crowded, -view.slot.leases
-                if best_score is None or score > best_score:
-                    best, best_score = [(view, lease)], score
-                if not view.node.crowded:
-                    break
-        for pilot in () if best else spanning:
-            usable = {v.slot: v for v in self._suitable(backlog, pilot.views) if v not in skipped}
-            if shares := spread_ranks(need, usable):
-                return [(usable[s], lease) for s, ranks in shares if (lease := s.find(need, ranks))]
-        return best
-
-    def _match(self, backlog: Backlog, view: SlotView) -> Match:
-        matched = backlog.matches.get(view.shape)
-        if matched is None:
-            matched = backlog.matches[view.shape] = match(backlog.need, view.slot)
-        return matched
-
-    def _suitable(self, backlog: Backlog, views: Iterable[SlotView]) -> list[SlotView]:
-        return [view for view in views if self._match(backlog, view).ranks]
-
-    def _may_use(self, backlog: Backlog, pilot: PilotRecord, now: float) -> bool:
-        allowed = backlog.pilots is None or pilot.id in backlog.pilots
-        return allowed and now + (backlog.need.duration or 0) <= pilot.deadline
-
-    def _claim(self, backlog: Backlog, view: SlotView, now: float) -> set[str]:
-        """What a backlog that could not start keeps later ones from taking in this slot.
-
-        It claims nothing until the tasks that overtook it are all that stands in its way. Before
-        that they do it no harm, and holding cores back would only leave them idle.
-        """
-        need = backlog.need
-        if not self._may_use(backlog, view.pilot, now):
-            return set()
-        if not backlog.held and (ranks := self._match(backlog, view).ranks):
-            views = [view] if ranks == need.ranks else self._suitable(backlog, view.pilot.views)
-            if spread_ranks(need, [_without_overtakers(backlog, view) for view in views]):
-                backlog.held = views
-                self._holders.add(backlog)
-        if view not in backlog.held:
-            return set()
-        return view.slot.lacking(need, need.ranks) if len(backlog.held) == 1 else {CORES}
-
-    def _drop_hold(self, backlog: Backlog) -> None:
-        self._holders.discard(backlog)
-        for view in backlog.held:
-            self._gain(view)
-        backlog.held = []
-
-
-def _without_overtakers(backlog: Backlog, view: SlotView) -> Slot:
-    slot = view.slot.emptied()
-    for batch, lease in view.leases.items():
-        if batch <= (backlog.overtaken_after or 0):
-            slot.take(lease)
-    return slot
+    def _wake(self, view: SlotView, after: Place, now: float) -> None:
+        """Take from the line the next backlog that may fit the slot."""
+        if not self._line.places or self._vacancies.stamp(view) is None:
+            return
+        room = self._vacancies.room(view)
+        if after and view in self._holds.of_view:
+            room = room | dict.fromkeys(self._holds.claimed(view, (after[0], after[1] + 1), now), 0)
+        while search := next(self._line.fitting(view, room, now, after), None):
+            backlog, need, after = search.backlog, search.need, self._line.places[search]
+            if not backlog.size:
+                self._line.remove(search)
+            elif search.can_span(view) or view.slot.find(need, need.ranks):
+                self._line.remove(search)
+                search.cursor = max(search.cursor, self._settled)
+                self._woken_by[backlog] = view, after
+                self._awake.add(backlog)
+                return

@@ -1,5 +1,6 @@
 """The tasks that have not gone to an agent: queueing, round-robin dealing and giving up."""
 
+import bisect
 import math
 from collections.abc import Iterable
 
@@ -124,6 +125,7 @@ class WaitingRoom:
         self._hopeful.intersection_update(self._backlogs.values())
         self._warned.intersection_update(self._backlogs.values())
         self._hands.clear()
+        self._placer.forget_empty_backlogs()
         self._prune_at = 2 * len(self._queues) + _SPARE_QUEUES
 
     def _hand(self, spec: TaskSpec, now: float) -> list[tuple[int, TaskSpec]]:
@@ -140,7 +142,7 @@ class WaitingRoom:
         if not hand:
             return spec
         last = self._last_dealt.get(spec.route, -1)
-        number, dealt = next((entry for entry in hand if entry[0] > last), hand[0])
+        number, dealt = hand[bisect.bisect_right(hand, last, key=lambda each: each[0]) % len(hand)]
         if not spec.request.need.pilot:  # A pinned task takes nobody's turn.
             self._last_dealt[spec.route] = number
         return dealt
