@@ -12,14 +12,14 @@ from collections.abc import Iterable, Iterator
 from pilotage.scheduling.batches import Placement
 from pilotage.scheduling.holds import Holds
 from pilotage.scheduling.line import Line, Place
-from pilotage.scheduling.pilots import Node, PilotRecord, SlotView
+from pilotage.scheduling.pilots import Node, SlotView
 from pilotage.scheduling.search import Search
 from pilotage.scheduling.tasks import Backlog, Turn, TurnOrder
 from pilotage.scheduling.vacancies import Vacancies
 
 
 class Placer:
-    def __init__(self, pilots: dict[str, PilotRecord]) -> None:
+    def __init__(self, pilots: object = None) -> None:
         self._in_use: set[SlotView] = set()
         self._vacancies = Vacancies()
         self._searches: dict[Backlog, Search] = {}
