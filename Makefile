@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 # Every pilot starts Python afresh, which is slow without cached byte-code.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-ray soak lint bench
+.PHONY: demo test test-ray test-batch soak lint bench
 
 demo: $(VENV)/core
 	pilotage demo
@@ -16,6 +16,11 @@ test: $(VENV)/test
 
 test-ray: $(VENV)/test
 	tests/isolated pytest tests/ray_engine $(ARGS)
+
+test-batch: $(VENV)/test
+	tests/batch/run install
+	tests/batch/run slurm,sge pytest tests/batch $(ARGS)
+	tests/batch/run slurm,condor tests/batch/as-user -m pytest tests/batch/condor $(ARGS)
 
 soak: $(VENV)/test
 	tests/isolated unshare --mount python tests/soak.py $(ARGS)

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("executor_contract", "helpers")
+pytest.register_assert_rewrite("batch_contract", "executor_contract", "helpers")
 
 settings.register_profile(
     "seeded",
