@@ -163,6 +163,14 @@ def test_a_group_on_another_device(kind, tmp_path):
             on_device.options(core_group=3).submit(HOST_ONLY.kernel("fine")).result(PATIENCE)
 
 
+def test_a_group_on_a_device_sees_the_gpu_that_the_pilot_opened():
+    open_or_skip("opencl").close()
+    pilot = {"cores": 1, "accelerators": ["opencl"], "resources": {"GPUs": ["CUDA2", "CUDA3"]}}
+    with pilotage.Executor(config={"pilots": [pilot]}) as ex:
+        groups = [ex.options(core_group=1, accelerator=kind) for kind in ("opencl", "host")]
+        assert gather(g.submit(os.getenv, "CUDA_VISIBLE_DEVICES") for g in groups) == ["2", ""]
+
+
 def test_a_device_that_no_pilot_opened_is_unmatched(ex):
     with pytest.raises(pilotage.UnmatchedError, match="opencl"):
         ex.options(core_group=2, accelerator="opencl").submit(int).result(PATIENCE)

@@ -2,12 +2,11 @@
 
 import asyncio
 import functools
-import re
 from typing import Any
 
 from pilotage.agent import confinement
 from pilotage.agent.discovery import usable_cpus
-from pilotage.agent.environment import Variables, task_variables
+from pilotage.agent.environment import Variables, task_variables, unit_variables
 from pilotage.agent.fence import Fence
 from pilotage.agent.leases import LeaseQueue
 from pilotage.agent.pool import WarmPool
@@ -78,7 +77,8 @@ class LocalNode:
         variables = task_variables(self.inventory, request, self.assigned(lease, rank))
         if lease.group is None:
             return variables
-        return tuple((dict(variables) | self._group_variables(request, lease, lease.group)).items())
+        of_group = self._group_variables(request, lease, lease.group)
+        return tuple((dict(variables) | of_group | dict(request.env)).items())
 
     def _group_variables(
         self, request: Request, lease: Lease, group: tuple[str, int, int]
@@ -86,9 +86,7 @@ class LocalNode:
         variables = confinement.in_group(*group)
         if group[0] == "host":
             return variables | confinement.pinned_to(self.cpus_of(lease))
-        gpus = next(
-            (ids for t, ids in self.inventory.units.items() if t.lower() == GPUS.lower()), ()
-        )
-        if gpus and not request.need.gpus:  # The pilot's device is its first GPU.
-            variables["CUDA_VISIBLE_DEVICES"] = re.sub(r"^CUDA(?=\d+$)", "", gpus[0])
+        for tag, ids in self.inventory.units.items():
+            if tag.lower() == GPUS.lower() and ids and not request.need.gpus:
+                variables |= unit_variables(self.inventory, tag, ids[:1])  # The pilot's device.
         return variables
