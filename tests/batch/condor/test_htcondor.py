@@ -1,0 +1,71 @@
+import os
+
+import pytest
+
+import pilotage
+from batch_contract import BatchContract, lines_of
+from helpers import PATIENCE, Gate, gather
+
+POOL = {"dispatcher": "condor"}
+
+
+def condor_queue():
+    return lines_of("condor_q", "-af", "ClusterId")
+
+
+class TestPool(BatchContract):
+    site = POOL
+    job_variable = "_CONDOR_SLOT"
+    why_queued = "no match found"
+    refused = {"submit_args": ["request_disk = 1 +"]}  # noqa: RUF012
+    why_refused = "Parse error"
+
+    def queue(self):
+        return condor_queue()
+
+    def test_a_held_job_is_reported_and_removed(self):
+        with self.session(submit_args=["hold = true"]) as session:
+            with pytest.raises(pilotage.PilotFailedError, match="held: submitted on hold"):
+                session.submit_pilot("hpc").wait(PATIENCE)
+
+    def test_one_run_uses_slurm_and_htcondor_together(self, tmp_path):
+        gate = Gate(tmp_path)
+        both = {"dispatcher": "composite", "sites": ["hpc", "pool"]}
+        config = {
+            "sites": {"hpc": {"dispatcher": "slurm"}, "pool": POOL, "both": both},
+            "pilots": [{"site": "both", "cores": 1, "count": 2}],
+        }
+        with pilotage.Session(config) as session:
+            futures = [session.executor().submit(gate) for _ in range(2)]
+            gate.wait_for(2)
+            gate.open()
+            assert set(gather(futures)) == {pilot.id for pilot in session.pilots}
+            assert [pilot.site for pilot in session.pilots] == ["hpc", "pool"]
+        assert lines_of("squeue", "-h") == []
+
+
+class TestCondorGToSlurm(BatchContract):
+    site = {"dispatcher": "condor-g", "grid_resource": "batch slurm", "queue": "main"}  # noqa: RUF012
+    job_variable = "SLURM_JOB_ID"
+    why_queued = "idle"
+    why_refused = "invalid partition"
+    killed = ""  # The gateway does not pass on how a job ended.
+    odd_name = "plain"
+
+    def queue(self):
+        return condor_queue()
+
+    def test_a_pilot_has_two_nodes(self):
+        with self.session() as session:
+            pilot = session.submit_pilot("hpc", nodes=2, cores=2)
+            pilot.wait(PATIENCE)
+            assert [ad["Cpus"] for ad in pilot.ads()] == [2, 2]
+
+
+def test_condor_g_reaches_another_pool():
+    site = {"dispatcher": "condor-g", "grid_resource": os.environ["CONDOR_TEST_GRID_RESOURCE"]}
+    with pilotage.Session({"sites": {"far": site}}) as session:
+        pilot = session.submit_pilot("far", cores=2)
+        assert session.executor().submit(os.getenv, "_CONDOR_SLOT").result(PATIENCE)
+        assert [ad["Cpus"] for ad in pilot.ads()] == [2]
+    assert condor_queue() == []
