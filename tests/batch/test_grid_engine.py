@@ -6,7 +6,7 @@ from helpers import PATIENCE
 
 
 class TestGridEngine(BatchContract):
-    site = {"dispatcher": "sge", "queue": "all.q", "account": "a b"}  # noqa: RUF012
+    site = {"dispatcher": "sge", "queue": "all.q", "account": "a$b"}  # noqa: RUF012
     job_variable = "JOB_ID"
     why_queued = "only offers"
     why_refused = "unknown queue"

@@ -7,9 +7,11 @@ import logging
 import os
 import platform
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
@@ -138,7 +140,7 @@ def _look(folder: str, launcher: str) -> dict[str, Any]:
     return {
         "python": platform.python_version_tuple(),
         "folder": os.path.isdir(folder),
-        "launcher": shutil.which(launcher),
+        "launcher": shutil.which(launcher) or shutil.which(launcher, path=Path(sys.executable).parent),
         "mpi4py": importlib.util.find_spec("mpi4py") is not None,
         **{name: importlib.metadata.version(name) for name in _PACKAGES},
     }

@@ -9,7 +9,10 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from pilotage import messages
+from pilotage.config.sites import BATCH_DISPATCHERS
 from pilotage.engine import Link
 from pilotage.scheduling.pilots import FINAL, Node
 
@@ -76,6 +79,9 @@ class Connection:
 
     def _hear(self, node: Node, message: messages.ToDriver) -> None:
         match message:
+            case messages.Report(next="interrupted") if self._needs_verdict(node, message):
+                self._coordinator.report(node, replace(message, next="running"))
+                self._fleet.investigate(node.pilot, node.pilot.reason)
             case messages.Report():
                 self._coordinator.report(node, message)
             case messages.Reserved():
@@ -94,6 +100,15 @@ class Connection:
             case messages.Notice(name, body):
                 for observer in self._coordinator.observers:
                     observer.notified(node, name, body)
+
+    def _needs_verdict(self, node: Node, report: messages.Report) -> bool:
+        """Whether a task is about to fail for its job's end, which the site has yet to explain."""
+        batch = node.pilot.batches.get(report.batch)
+        return (
+            batch is not None
+            and batch.tasks[len(report.outcomes)].restarts >= batch.spec.request.restarts
+            and self._fleet.settings.site(node.pilot.site).dispatcher in BATCH_DISPATCHERS
+        )
 
 
 def _print(output: messages.Output) -> None:

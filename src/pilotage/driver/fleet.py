@@ -50,6 +50,7 @@ class Fleet:
         self.changed = threading.Condition()
         self.connections: set[Connection] = set()
         self._engine: Engine | None = None
+        self._suspects: dict[PilotRecord, asyncio.Task[None]] = {}
         self._chores: set[asyncio.Task[Any]] = set()
         self._ids = (f"pilot.{number:04d}" for number in itertools.count())
         self._watch: asyncio.TimerHandle | None = None
@@ -141,15 +142,28 @@ class Fleet:
         if connection.node is None or connection.node.pilot.state in FINAL:
             return
         pilot, farewell = connection.node.pilot, connection.farewell
-        if farewell is None:
-            with self.coordinator.event() as binder:
-                binder.suspend(pilot)
-            self.start_chore(self._investigate(pilot, reason))
+        if farewell is None or pilot in self._suspects:
+            self.investigate(pilot, reason)
         elif farewell.failed:
             self.end(pilot, PilotState.FAILED, farewell.reason)
         elif pilot.batches or not self.connections_of(pilot):
             drained = pilot.state is PilotState.DRAINING and not pilot.batches
             self.end(pilot, PilotState.DONE, pilot.reason if drained else farewell.reason)
+
+    def investigate(self, pilot: PilotRecord, reason: str) -> None:
+        """A pilot is being lost. End it once its site has had the time to say why."""
+
+        async def ask_site() -> None:
+            job = self.jobs.of(pilot)
+            account = job.with_log(await job.verdict() or reason) if job else reason
+            self.end(pilot, PilotState.FAILED, account)
+
+        if pilot not in self._suspects:
+            self._suspects[pilot] = asyncio.create_task(ask_site())
+            with self.coordinator.event() as binder:
+                binder.suspend(pilot)
+            for connection in self.connections_of(pilot):
+                connection.link.send(messages.Stop())
 
     def job_ended(self, pilot: PilotRecord, job: Job, how: str) -> None:
         def fail() -> None:
@@ -158,6 +172,8 @@ class Fleet:
 
         # While an agent's link is open, its last results and its farewell may still be on it.
         if self.connections_of(pilot):
+            with self.coordinator.event() as binder:
+                binder.suspend(pilot)
             asyncio.get_running_loop().call_later(_GRACE_SECONDS, fail)
         else:
             fail()
@@ -173,13 +189,16 @@ class Fleet:
         self._closed = True
         if self._watch:
             self._watch.cancel()
+        for inquiry in self._suspects.values():
+            inquiry.cancel()
         cancelled = [
             pilot
             for pilot in self.pilots.values()
             if self._mark_ended(pilot, PilotState.CANCELLED, "its session was closed")
         ]
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        others = asyncio.gather(*self._chores, return_exceptions=True)
         await self._remove(cancelled)
+        await others
         await self.jobs.close()
         if self._engine:
             await self._engine.close()
@@ -223,12 +242,6 @@ class Fleet:
             late = f"it did not start within its site's start_timeout of {format_time(timeout)}"
             self.end(pilot, PilotState.FAILED, job.with_log(f"{late}. {pilot.reason}".strip()))
 
-    async def _investigate(self, pilot: PilotRecord, reason: str) -> None:
-        """An agent has gone without a word. Its site may know why."""
-        if job := self.jobs.of(pilot):
-            reason = job.with_log(await job.verdict() or reason)
-        self.end(pilot, PilotState.FAILED, reason)
-
     def _mark_ended(
         self, pilot: PilotRecord, state: PilotState, reason: str, *, warn: bool = True
     ) -> bool:
@@ -255,9 +268,9 @@ class Fleet:
     def _check_heartbeats(self) -> None:
         for connection in list(self.connections):
             connection.silence += 1
-            if connection.node and connection.silence > _SILENT_BEATS:
+            if connection.node and connection.silence == _SILENT_BEATS + 1:
                 silent = f"its agent was silent for {_SILENT_BEATS * HEARTBEAT_SECONDS:.0f} seconds"
-                self.end(connection.node.pilot, PilotState.FAILED, silent)
+                self.investigate(connection.node.pilot, silent)
         if not self._closed:
             loop = asyncio.get_running_loop()
             self._watch = loop.call_later(HEARTBEAT_SECONDS, self._check_heartbeats)

@@ -110,12 +110,12 @@ class BatchDispatcher(Dispatcher):
                 )
         return str(value)
 
-    def queue_and_account(self, job: PilotJob, queue_flag: str, account_flag: str) -> list[str]:
+    def queue_and_account(self, job: PilotJob, queue_flag: str, account_flag: str, forbidden: str = "") -> list[str]:
         words: list[str] = []
         if queue := job.spec.queue or self.site.queue:
-            words += queue_flag, self.refuse("a queue", queue)
+            words += queue_flag, self.refuse("a queue", queue, forbidden)
         if account := job.spec.account or self.site.account:
-            words += account_flag, self.refuse("an account", account)
+            words += account_flag, self.refuse("an account", account, forbidden)
         return words
 
     # What the fleet calls.

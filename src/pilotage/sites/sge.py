@@ -21,7 +21,7 @@ class GridEngineDispatcher(BatchDispatcher):
         # An empty -C, or any line of the script that begins with #$ would be read as options.
         argv = ["qsub", "-terse", "-N", job.name, "-S", shell, "-C", "", "-V", "-r", "n"]
         argv += "-wd", str(job.log.parent), "-j", "y", "-o", log
-        argv += self.queue_and_account(job, "-q", "-A")
+        argv += self.queue_and_account(job, "-q", "-A", forbidden=" \"'\\")
         limits = []
         if spec.walltime:
             limits.append(f"h_rt={math.ceil(spec.walltime)}")

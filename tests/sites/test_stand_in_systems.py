@@ -1,0 +1,264 @@
+"""LSF and PBS, which cannot be installed here, and the faults that a real system will not stage."""
+
+import json
+import os
+import signal
+import socket
+import stat
+import subprocess
+
+import pytest
+
+import pilotage
+from batch_contract import BatchContract
+from helpers import PATIENCE, Gate, gather, is_gone, until, where
+from pilotage.sites import batch
+
+
+def site(dispatcher, **keys):
+    return {"dispatcher": dispatcher, "interface": "lo", **keys}
+
+
+def session_on(dispatcher, directory=None, **keys):
+    return pilotage.Session({"sites": {"hpc": site(dispatcher, **keys)}, "directory": directory})
+
+
+class StandInContract(BatchContract):
+    odd_name = "a b; (x) *!"
+
+    @pytest.fixture(autouse=True)
+    def _leave_the_queue_empty(self, stand_in):
+        self.queue = stand_in.queue
+        yield
+        assert self.queue() == []
+
+    def test_a_pilot_has_an_agent_on_each_node(self, tmp_path):
+        gate = Gate(tmp_path)
+
+        def look():
+            return gate() and (pilotage.context().node, os.environ["GREETING"])
+
+        with self.session(setup="export GREETING=hello") as session:
+            pilot = session.submit_pilot("hpc", nodes=2, cores=2)
+            futures = [session.executor().submit(look) for _ in range(4)]
+            gate.wait_for(4)
+            gate.open()
+            assert sorted(gather(futures)) == [("host0", "hello")] * 2 + [("host1", "hello")] * 2
+            pilot.drain()
+            until(lambda: pilot.state == "done" and not self.queue())
+
+
+class TestLsf(StandInContract):
+    site = site("lsf", account="it's $a b")
+    job_variable = "LSB_JOBID"
+    why_queued = "Not enough job slot"
+    why_refused = "No such queue"
+
+
+class TestPbs(StandInContract):
+    site = site("pbs", account="it's $a b")
+    job_variable = "PBS_JOBID"
+    why_queued = "Can Never Run"
+    why_refused = "Unknown queue"
+
+
+@pytest.mark.parametrize(
+    ("dispatcher", "cause", "expected"),
+    [
+        ("slurm", "OUT_OF_MEMORY", "OUT_OF_MEMORY"),
+        ("slurm", "NODE_FAIL", "NODE_FAIL"),
+        ("lsf", "TERM_MEMLIMIT: job killed", "TERM_MEMLIMIT"),
+        ("pbs", "-29", "exceeded its walltime"),
+    ],
+)
+def test_a_lost_task_has_the_batch_systems_reason(stand_in, tmp_path, dispatcher, cause, expected):
+    gate = Gate(tmp_path)
+    stand_in.fault("cause", cause)
+    with session_on(dispatcher) as session:
+        pilot = session.submit_pilot("hpc")
+        future = session.executor().options(restarts=0).submit(gate)
+        gate.wait_for(1)
+        stand_in.signal(pilot.job_id, signal.SIGKILL)
+        with pytest.raises(pilotage.PilotLostError, match=expected):
+            future.result(PATIENCE)
+
+
+def test_the_reason_is_also_given_when_the_job_is_ended_with_term(stand_in, tmp_path):
+    gate = Gate(tmp_path)
+    stand_in.fault("cause", "TIMEOUT")
+    with session_on("slurm") as session:
+        pilot = session.submit_pilot("hpc")
+        future = session.executor().options(restarts=0).submit(gate)
+        [(_, runner)] = gate.wait_for(1)
+        stand_in.signal(pilot.job_id, signal.SIGTERM)
+        until(lambda: pilot.state == "draining")
+        os.kill(runner, signal.SIGTERM)
+        with pytest.raises(pilotage.PilotLostError, match="TIMEOUT"):
+            future.result(PATIENCE)
+
+
+def test_failed_queries_end_nothing_and_a_forgotten_job_is_final(stand_in, monkeypatch, tmp_path):
+    monkeypatch.setattr(batch, "LONGEST_PAUSE", 0.5)
+    gate = Gate(tmp_path)
+    with session_on("lsf") as session:
+        active, queued = (session.submit_pilot("hpc", cores=cores) for cores in (1, 64))
+        active.wait(PATIENCE)
+        wide = session.executor().options(cores=2).submit(int)
+        stand_in.fault("down")
+        until(lambda: "not responding" in str(wide.explain()))
+        with monkeypatch.context() as patch:
+            stand_in.fault("slow")
+            patch.setattr(batch, "COMMAND_SECONDS", 0.2)
+            until(lambda: "did not answer" in str(wide.explain()))
+        assert (active.state, queued.state) == ("active", "queued")
+
+        future = session.executor().options(restarts=0).submit(gate)
+        [(_, runner)] = gate.wait_for(1)
+        stand_in.fault("forget"), stand_in.mend("down"), stand_in.mend("slow")
+        with pytest.raises(pilotage.PilotFailedError, match="no longer listed"):
+            queued.wait(PATIENCE)
+        with pytest.raises(pilotage.PilotLostError, match="no longer listed"):
+            future.result(PATIENCE)  # Its link was still open.
+        until(lambda: is_gone(runner))
+
+
+def test_many_queued_pilots_and_a_slow_status_command_do_not_stall_tasks(stand_in):
+    stand_in.fault("slow")
+    with session_on("slurm") as session:
+        pilots = [session.submit_pilot("hpc", cores=64) for _ in range(30)]
+        local = session.submit_pilot(cores=1)
+        until(lambda: stand_in.calls("squeue"))
+        assert set(session.executor().map(lambda _: where(), range(200))) == {local.id}
+        assert len(stand_in.calls("squeue")) <= 1 + PATIENCE // batch.COMMAND_SECONDS
+        stand_in.mend("slow")
+    everyone = [pilot.job_id for pilot in pilots]
+    assert stand_in.calls("scancel") == [everyone]
+    assert ",".join(everyone) in stand_in.calls("squeue")[-1]
+    assert stand_in.queue() == []
+
+
+def test_variables_of_the_job_that_we_are_in_do_not_leak(stand_in, monkeypatch):
+    stale = ["SLURM_ARRAY_TASK_ID", "SLURM_CPU_BIND", "SLURM_MEM_PER_NODE", "CUDA_VISIBLE_DEVICES"]
+    stale += "LSB_JOBINDEX", "PBS_ARRAY_INDEX", "SGE_TASK_ID", "PMI_RANK", "_CONDOR_AssignedGPUs"
+    kept = ["SLURM_CONF", "SBATCH_QOS", "LSF_ENVDIR", "LSB_DEFAULTQUEUE", "PBS_SERVER", "MINE"]
+    for name in stale + kept:
+        monkeypatch.setenv(name, "7")
+    with session_on("slurm") as session:
+        session.submit_pilot("hpc")
+        env = session.executor().submit(lambda: dict(os.environ)).result(PATIENCE)
+    assert [name for name in stale + kept if env.get(name) == "7"] == kept
+
+
+def test_an_agent_offers_what_was_granted_and_stays_within_it(stand_in):
+    cpu = min(os.sched_getaffinity(0))
+    setup = [f"taskset -pc {cpu} $$", "export SLURM_CPUS_ON_NODE=1 SLURM_MEM_PER_CPU=300"]
+    with session_on("slurm", setup=setup) as session:
+        pilot = session.submit_pilot("hpc", cores=4)
+        pinned = session.executor().options(core_group=1).submit(os.sched_getaffinity, 0)
+        assert pinned.result(PATIENCE) == {cpu}
+        assert [(ad["Cpus"], ad["Memory"]) for ad in pilot.ads()] == [(1, 300)]
+
+
+def test_walltime_counts_from_the_start_of_the_job(stand_in):
+    slow_setup = "_PILOTAGE_JOB_START=$((_PILOTAGE_JOB_START - 3000))"
+    with pilotage.Session({"sites": {"hpc": site("lsf", setup=slow_setup)}}) as session:
+        long = session.submit_pilot("hpc", walltime="2h")
+        short, spent = (session.submit_pilot("hpc", walltime=time) for time in ("1h", "30m"))
+        long.wait(PATIENCE), short.wait(PATIENCE)
+        ex = session.executor("round_robin")
+        assert set(gather([ex.options(duration="20m").submit(where) for _ in range(4)])) == {long.id}
+        with pytest.raises(pilotage.PilotFailedError, match="walltime was used up"):
+            spent.wait(PATIENCE)
+        assert set(gather([ex.options(duration="1m").submit(where) for _ in range(4)])) == {long.id, short.id}
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+def test_an_agent_tries_each_address(stand_in, tmp_path, reachable):
+    go = tmp_path / "go"
+    os.mkfifo(go)
+    with socket.socket() as held, session_on("lsf", tmp_path, setup=f"read _ < {go}") as session:
+        held.bind(("127.0.0.1", 0))
+        dead = f"tls://127.0.0.1:{held.getsockname()[1]}"
+        pilot = session.submit_pilot("hpc")
+        ticket = json.loads((tmp_path / "pilot.0000.json").read_text())
+        ticket["contact"]["addresses"] = [dead, *ticket["contact"]["addresses"] * reachable]
+        (tmp_path / "pilot.0000.json").write_text(json.dumps(ticket))
+        go.write_text("\n")
+        if reachable:
+            assert session.executor().submit(where).result(PATIENCE) == pilot.id
+        else:
+            with pytest.raises(pilotage.PilotFailedError, match=f"Tried:\n{dead}: .*refused"):
+                pilot.wait(PATIENCE)
+
+
+def test_the_key_is_in_no_script_or_argument(stand_in, tmp_path):
+    with session_on("lsf", tmp_path) as session:
+        session.submit_pilot("hpc", cores=64)
+        secret = (tmp_path / "key.pem").read_text().splitlines()[1]
+        assert stat.S_IMODE((tmp_path / "key.pem").stat().st_mode) == 0o600
+        assert secret not in (tmp_path / "pilot.0000.sh").read_text() + str(stand_in.calls("bsub"))
+
+
+def test_a_gpu_pilot_is_requested_only_for_gpu_work(stand_in):
+    on_demand = {"cores": 1, "count": 0, "max_count": 1}
+    config = {
+        "sites": {"cpu": site("pbs"), "gpu": site("lsf", setup="export CUDA_VISIBLE_DEVICES=3")},
+        "pilots": [{"site": "gpu", "gpus": 1, **on_demand}, {"site": "cpu", **on_demand}],
+    }
+    with pilotage.Executor(config=config) as ex:
+        assert sum(ex.map(abs, range(100))) == 4950
+        with pytest.raises(pilotage.UnmatchedError):
+            ex.options(gpus=2).submit(int).result(PATIENCE)
+        assert [pilot.site for pilot in ex.session.pilots] == ["cpu"]
+        assert ex.options(gpus=1).submit(os.getenv, "CUDA_VISIBLE_DEVICES").result(PATIENCE) == "3"
+        assert [pilot.site for pilot in ex.session.pilots] == ["cpu", "gpu"]
+    assert stand_in.queue() == []
+
+
+def test_a_composite_reports_every_refusal(stand_in, monkeypatch):
+    sites = {name: site(name, queue="no-such-queue") for name in ("lsf", "pbs")}
+    sites["pool"] = site("condor")
+    sites["any"] = {"dispatcher": "composite", "sites": [*sites]}
+    monkeypatch.setenv("PATH", str(stand_in.folder))
+    with pilotage.Session({"sites": sites}) as session:
+        words = r"(?s)lsf: .*No such queue.*pbs: .*Unknown queue.*condor_submit was not found"
+        with pytest.raises(pilotage.SubmitError, match=words):
+            session.submit_pilot("any")
+
+
+def test_least_queued_counts_the_sessions_waiting_pilots(stand_in):
+    sites = {name: site(name) for name in ("lsf", "pbs")}
+    sites["any"] = {"dispatcher": "composite", "sites": [*sites], "chooser": "least_queued"}
+    with pilotage.Session({"sites": sites}) as session:
+        asked = ["lsf", "lsf", "any", "any", "any"]
+        taken = [session.submit_pilot(name, cores=64).site for name in asked]
+    assert taken == ["lsf", "lsf", "pbs", "pbs", "lsf"]
+
+
+def test_the_allocation_site_is_the_job_that_we_are_in(stand_in, monkeypatch):
+    with pilotage.Session({"sites": {"allocation": {"interface": "lo"}}}) as session:
+        with pytest.raises(pilotage.SubmitError, match="runs in none"):
+            session.submit_pilot("allocation")
+        monkeypatch.setenv("LSB_JOBID", "7")
+        monkeypatch.setenv("LSB_MCPU_HOSTS", "a 1 b 4")
+        with pytest.raises(pilotage.SubmitError, match="asks for 3 nodes"):
+            session.submit_pilot("allocation", nodes=3)
+        pilot = session.submit_pilot("allocation", cores=3)
+        pilot.wait(PATIENCE)
+        assert sorted(ad["Cpus"] for ad in pilot.ads()) == [1, 3]
+    assert stand_in.calls("bkill") == []
+
+
+def test_check_reports_each_site(stand_in, tmp_path):
+    (tmp_path / "pilotage.toml").write_text(
+        '[sites.good]\ndispatcher = "lsf"\ninterface = "lo"\n'
+        '[sites.broken]\ndispatcher = "pbs"\ninterface = "lo"\npython = "/no/python"\n'
+        '[sites.lost]\ndispatcher = "pbs"\ninterface = "eth77"\n'
+    )
+    done = subprocess.run(["pilotage", "check"], cwd=tmp_path, capture_output=True, text=True)
+    _, good, broken, lost = done.stdout.split("\n\n")
+    assert "A task ran on host0" in good and "FAIL" not in good
+    assert "code 127" in broken and "/no/python" in broken and "setup, python" in broken
+    assert "'eth77'" in lost and "lo (127.0.0.1" in lost
+    assert done.returncode == 1 and "broken, lost" in done.stderr
+    assert stand_in.queue() == []
