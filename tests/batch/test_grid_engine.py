@@ -17,5 +17,5 @@ class TestGridEngine(BatchContract):
 
     def test_too_few_hosts_are_reported(self):
         with self.session() as session:
-            with pytest.raises(pilotage.PilotFailedError, match="2 nodes.*given localhost"):
+            with pytest.raises(pilotage.PilotFailedError, match=r"2 nodes.*given localhost"):
                 session.submit_pilot("hpc", nodes=2, cores=2).wait(PATIENCE)

@@ -95,7 +95,8 @@ class TestSlurm(BatchContract):
             with pilotage.Session({{"sites": {{"hpc": {{"dispatcher": "slurm"}}}}}}) as session:
                 own, nested = session.submit_pilot("allocation"), session.submit_pilot("hpc")
                 for pilot in own, nested:
-                    job = session.executor(pilots=[pilot]).submit(os.getenv, "SLURM_JOB_ID").result()
+                    ex = session.executor(pilots=[pilot])
+                    job = ex.submit(os.getenv, "SLURM_JOB_ID").result()
                     with open("found", "a") as file:
                         cores = [ad["Cpus"] for ad in pilot.ads()]
                         print(cores, job == os.environ["SLURM_JOB_ID"], file=file)
@@ -135,7 +136,8 @@ class TestSlurm(BatchContract):
 
     def test_check_says_what_works_and_what_to_change(self, tmp_path):
         (tmp_path / "pilotage.toml").write_text(
-            '[sites.good]\ndispatcher = "slurm"\n[sites.bad]\ndispatcher = "slurm"\nqueue = "mian"\n'
+            '[sites.good]\ndispatcher = "slurm"\n'
+            '[sites.bad]\ndispatcher = "slurm"\nqueue = "mian"\n'
         )
         done = subprocess.run(["pilotage", "check"], cwd=tmp_path, capture_output=True, text=True)
         good, bad = done.stdout.split("bad (slurm)")

@@ -92,7 +92,10 @@ def bsub():
     script.chmod(0o700)
     each = int((re.findall(r"ptile=(\d+)", option("-R")) or [slots])[0])
     hosts = " ".join(f"host{n} {each}" for n in range(slots // each))
-    print(f"Checking your quota...\nJob <{number}> is submitted to default queue <normal>.", flush=True)
+    print(
+        f"Checking your quota...\nJob <{number}> is submitted to default queue <normal>.",
+        flush=True,
+    )
     start(number, each, [script], option("-o"), {"LSB_JOBID": str(number), "LSB_MCPU_HOSTS": hosts})
 
 
@@ -134,7 +137,9 @@ def qstat():
             missing = True
             print(f"qstat: Unknown Job Id {job_id}", file=sys.stderr)
             continue
-        job = jobs[f"{job_id}.example.org"] = {"job_state": {"queued": "Q", "running": "R"}.get(stage, "F")}
+        job = jobs[f"{job_id}.example.org"] = {
+            "job_state": {"queued": "Q", "running": "R"}.get(stage, "F")
+        }
         if stage == "queued":
             job["comment"] = "Can Never Run: Insufficient amount of resource: ncpus"
         elif stage == "ended":

@@ -166,10 +166,15 @@ def test_walltime_counts_from_the_start_of_the_job(stand_in):
         short, spent = (session.submit_pilot("hpc", walltime=time) for time in ("1h", "30m"))
         long.wait(PATIENCE), short.wait(PATIENCE)
         ex = session.executor("round_robin")
-        assert set(gather([ex.options(duration="20m").submit(where) for _ in range(4)])) == {long.id}
+        assert set(gather([ex.options(duration="20m").submit(where) for _ in range(4)])) == {
+            long.id
+        }
         with pytest.raises(pilotage.PilotFailedError, match="walltime was used up"):
             spent.wait(PATIENCE)
-        assert set(gather([ex.options(duration="1m").submit(where) for _ in range(4)])) == {long.id, short.id}
+        assert set(gather([ex.options(duration="1m").submit(where) for _ in range(4)])) == {
+            long.id,
+            short.id,
+        }
 
 
 @pytest.mark.parametrize("reachable", [True, False])

@@ -140,7 +140,8 @@ def _look(folder: str, launcher: str) -> dict[str, Any]:
     return {
         "python": platform.python_version_tuple(),
         "folder": os.path.isdir(folder),
-        "launcher": shutil.which(launcher) or shutil.which(launcher, path=Path(sys.executable).parent),
+        "launcher": shutil.which(launcher)
+        or shutil.which(launcher, path=Path(sys.executable).parent),
         "mpi4py": importlib.util.find_spec("mpi4py") is not None,
         **{name: importlib.metadata.version(name) for name in _PACKAGES},
     }

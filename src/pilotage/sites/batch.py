@@ -110,7 +110,9 @@ class BatchDispatcher(Dispatcher):
                 )
         return str(value)
 
-    def queue_and_account(self, job: PilotJob, queue_flag: str, account_flag: str, forbidden: str = "") -> list[str]:
+    def queue_and_account(
+        self, job: PilotJob, queue_flag: str, account_flag: str, forbidden: str = ""
+    ) -> list[str]:
         words: list[str] = []
         if queue := job.spec.queue or self.site.queue:
             words += queue_flag, self.refuse("a queue", queue, forbidden)

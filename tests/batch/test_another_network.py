@@ -1,0 +1,64 @@
+"""A pilot in a network namespace of its own, joined to the driver's by a veth pair."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import pilotage
+from helpers import PATIENCE, Gate, is_gone, until
+
+DRIVER, NODE, UNROUTED = "192.0.2.1", "192.0.2.2", "198.51.100.1"  # Reserved for examples.
+
+
+def ip(command, within=()):
+    subprocess.run([*within, "ip", *command.split()], check=True)
+
+
+@pytest.fixture
+def site(tmp_path):
+    assert list(psutil.net_if_addrs()) == ["lo"], "this must run in a namespace of its own"
+    holder = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as namespace:
+        namespace.stdout.readline()
+        enter = ["nsenter", f"--net=/proc/{namespace.pid}/ns/net"]
+        ip(f"link add near type veth peer name far netns {namespace.pid}")
+        for command in f"addr add {UNROUTED}/24 dev near", f"addr add {DRIVER}/24 dev near":
+            ip(command)
+        ip("link set near up")
+        for command in f"addr add {NODE}/24 dev far", "link set far up", "link set lo up":
+            ip(command, enter)
+        until(lambda: psutil.net_if_stats()["near"].isup)
+        python = tmp_path / "python"
+        python.write_text(f'#!/bin/sh\nexec {" ".join(enter)} {sys.executable} "$@"\n')
+        python.chmod(0o700)
+        yield {"dispatcher": "slurm", "python": str(python)}
+        ip("link del near")
+
+
+def test_tasks_cross_the_link_and_a_pilot_that_is_cut_off_leaves(site, tmp_path):
+    gate, data = Gate(tmp_path / "gate"), os.urandom(2**22)
+    site["setup"] = ["export DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP=10s"]
+    with pilotage.Session({"sites": {"far": site}}) as session:
+        session.submit_pilot("far", cores=1)
+        ex = session.executor()
+        assert set(ex.submit(psutil.net_if_addrs).result(PATIENCE)) == {"lo", "far"}
+        assert ex.submit(bytes, data).result(PATIENCE) == data
+        links = [c for c in psutil.Process().net_connections() if c.raddr]
+        assert [(c.laddr.ip, c.raddr.ip) for c in links] == [(DRIVER, NODE)]
+
+        future = ex.options(restarts=0).submit(gate)
+        [(_, runner)] = gate.wait_for(1)
+        ip("link set near down")
+        until(lambda: is_gone(runner))
+        with pytest.raises(pilotage.PilotLostError):
+            future.result(PATIENCE)
+
+
+def test_the_wrong_interface_is_reported(site):
+    with pilotage.Session({"sites": {"far": site | {"interface": UNROUTED}}}) as session:
+        pilot = session.submit_pilot("far", cores=1)
+        with pytest.raises(pilotage.PilotFailedError, match=f"(?s)interface.*{UNROUTED}"):
+            pilot.wait(PATIENCE)
