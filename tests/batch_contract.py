@@ -67,8 +67,9 @@ class BatchContract:
 
     def test_a_pilot_that_dies_at_the_start_gives_its_code_and_log(self):
         with self.session(setup=["echo no such module >&2", "exit 127"]) as session:
+            pilot = session.submit_pilot("hpc", cores=1)
             with pytest.raises(pilotage.PilotFailedError) as failure:
-                session.submit_pilot("hpc", cores=1).wait(PATIENCE)
+                pilot.wait(PATIENCE)
         for part in "code 127", "no such module", "pilot.0000.log":
             assert part in str(failure.value)
 

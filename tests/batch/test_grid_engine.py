@@ -17,5 +17,6 @@ class TestGridEngine(BatchContract):
 
     def test_too_few_hosts_are_reported(self):
         with self.session() as session:
+            pilot = session.submit_pilot("hpc", nodes=2, cores=2)
             with pytest.raises(pilotage.PilotFailedError, match=r"2 nodes.*given localhost"):
-                session.submit_pilot("hpc", nodes=2, cores=2).wait(PATIENCE)
+                pilot.wait(PATIENCE)

@@ -39,10 +39,15 @@ class Finding(NamedTuple):
     text: str
 
 
-@click.command("check")
+@click.command("check", short_help="Try a small pilot at each site.")
 @click.option("--config", metavar="FILE", help="The configuration, if not the usual one.")
 def command(config: str | None) -> None:
-    """Start one small pilot at each site, and say what works and what to change."""
+    """Start one small pilot at each site, and say what works and what to change.
+
+    \b
+    Example:
+      pilotage check --config site.toml
+    """
     settings = load_settings(config, search=True)
     sites = settings.configured_sites()
     click.echo(f"Starting a small pilot at: {', '.join(site.name for site in sites)}")

@@ -20,10 +20,15 @@ from pilotage.sites.file_list import file_list_text
 from pilotage.sites.script import script_text
 
 
-@click.command("script")
+@click.command("script", short_help="Show what would be submitted.")
 @click.option("--config", metavar="FILE", help="The configuration, if not the usual one.")
 def command(config: str | None) -> None:
-    """Print each pilot's submit command and script, and submit nothing."""
+    """Print each pilot's submit command and script, and submit nothing.
+
+    \b
+    Example:
+      pilotage script --config site.toml
+    """
     settings = load_settings(config, search=True)
     if not settings.pilots:
         click.echo("The configuration lists no [[pilots]]. Here is a plain one for each site.\n")

@@ -44,12 +44,12 @@ class Autoscaler(Observer):
         self._coordinator = fleet.coordinator
         self._scaler = Scaler(fleet.pilots, self._coordinator.binder.outlook)
         self.pools = self._scaler.pools
-        self._workloads: list[Workload] = []
+        self.workloads: list[Workload] = []
         self._busy: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
 
     def watch(self, workload: Workload) -> None:
-        self._workloads.append(workload)
+        self.workloads.append(workload)
 
     async def add_pool(self, template: PilotTemplate) -> Pool:
         """Submit the template's first ``count`` pilots, and look after its numbers from then on."""
@@ -92,7 +92,7 @@ class Autoscaler(Observer):
     def _scale(self, now: float) -> None:
         busy, self._busy = self._busy, set()
         waiting: list[Waiting] = []
-        for workload in self._workloads:
+        for workload in self.workloads:
             busy.update(workload.busy())
             waiting += (
                 Waiting(need, count, frozenset({need.pilot}) if need.pilot else None)

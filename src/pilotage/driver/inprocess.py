@@ -38,6 +38,6 @@ class _ToDriver:
 
 
 def start_agent(pilot: PilotRecord, site: Site, accept: Accept) -> None:
-    inventory = discover(pilot.id, socket.gethostname(), pilot.spec)
+    inventory = discover(pilot.id, socket.gethostname(), pilot.spec, quick=True)
     link = _ToAgent()
     link.agent = Agent(_ToDriver(accept(link)), inventory, site)

@@ -5,6 +5,7 @@ from pilotage.config.requests import GPUS, Need
 from pilotage.matching.explain import Offer
 from pilotage.matching.match import match, unpromised_by_spec
 from pilotage.matching.slots import Slot
+from pilotage.matching.specs import declared
 
 #: A pilot of unknown size is taken to be huge, so that one is requested, and not many.
 _PLENTY = 10**9
@@ -35,9 +36,11 @@ def tasks_at_once(need: Need, offer: Offer) -> int:
 def _asked_for(spec: PilotSpec) -> dict[str, float]:
     """What each node is to have, by lower-case tag."""
     amounts = {"cpus": spec.cores, "memory": spec.memory, GPUS.lower(): spec.gpus}
-    return {tag: amount for tag, amount in amounts.items() if amount} | {
-        tag.lower(): len(held) if isinstance(held, tuple) else held for tag, held in spec.resources
-    }
+    asked: dict[str, float] = {tag: amount for tag, amount in amounts.items() if amount}
+    for tag, held in declared(spec).items():
+        amount = _PLENTY if held is None else held  # An inventory script will say.
+        asked[tag.lower()] = len(amount) if isinstance(amount, tuple) else amount
+    return asked
 
 
 def _fill(need: Need, slot: Slot) -> int:

@@ -10,6 +10,7 @@ from pilotage.config.requests import Need
 from pilotage.config.units import format_time
 from pilotage.matching.explain import Offer, could_fit
 from pilotage.matching.match import unpromised_by_spec
+from pilotage.matching.specs import declared
 from pilotage.scheduling.capacity import has_gpus, tasks_at_once
 from pilotage.scheduling.outlook import Outlook
 from pilotage.scheduling.pilots import FINAL, PilotRecord, PilotState
@@ -237,7 +238,7 @@ def _suitable(need: Need, supplies: list[_Supply]) -> list[_Supply]:
     chosen = sure or fitting
     if not need.gpus and any(not has_gpus(each.offer.spec) for each in chosen):
         chosen = [s for s in chosen if s.pool is None or not has_gpus(s.offer.spec)]
-    return sorted(chosen, key=lambda each: len(each.offer.spec.resources))
+    return sorted(chosen, key=lambda each: len(declared(each.offer.spec)))
 
 
 def _cover(tasks: Waiting, supplies: list[_Supply]) -> Iterator[Pool]:

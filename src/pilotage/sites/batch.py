@@ -16,6 +16,7 @@ from typing import ClassVar
 
 import msgspec
 
+from pilotage.config.pilots import PilotSpec
 from pilotage.config.sites import Site
 from pilotage.errors import SubmitError, describe_exit
 from pilotage.sites import commands
@@ -121,6 +122,9 @@ class BatchDispatcher(Dispatcher):
         return words
 
     # What the fleet calls.
+
+    async def resolve(self, spec: PilotSpec) -> PilotSpec:
+        return msgspec.structs.replace(spec, cores=spec.cores or spec.static_slots)
 
     async def submit(self, job: PilotJob, events: JobEvents) -> str:
         command = self.submit_command(job)

@@ -20,7 +20,7 @@ class CondorDispatcher(CondorQueue):
                 f"A job at site {self.site.name!r} is one HTCondor slot, so it has one node. "
                 "Submit several pilots."
             )
-        return spec
+        return await super().resolve(spec)
 
     def universe_settings(self, job: PilotJob) -> dict[str, str]:
         spec = job.spec

@@ -25,8 +25,9 @@ class TestPool(BatchContract):
 
     def test_a_held_job_is_reported_and_removed(self):
         with self.session(submit_args=["hold = true"]) as session:
+            pilot = session.submit_pilot("hpc")
             with pytest.raises(pilotage.PilotFailedError, match="held: submitted on hold"):
-                session.submit_pilot("hpc").wait(PATIENCE)
+                pilot.wait(PATIENCE)
 
     def test_one_run_uses_slurm_and_htcondor_together(self, tmp_path):
         gate = Gate(tmp_path)
