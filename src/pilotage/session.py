@@ -190,6 +190,7 @@ class Session:
             last.callback(self._closed.set)
             last.callback(open_sessions.pop, self, None)
             last.callback(self._close_directory)
+            last.callback(self._finish_live_view)
             last.callback(self._coordinator.callbacks.stop)
             last.callback(self._thread.stop)
             self._thread.run(self._stop_work())
@@ -210,6 +211,10 @@ class Session:
             await self._fleet.close()
         for observer in observers:
             await observer.closed()
+
+    def _finish_live_view(self) -> None:
+        if self._live_view:
+            self._live_view.finish()
 
     def _close_directory(self) -> None:
         failed = any(pilot.state is PilotState.FAILED for pilot in self._fleet.pilots.values())

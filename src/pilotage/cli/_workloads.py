@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib.util
 import math
 import os
 import sysconfig
@@ -144,8 +143,7 @@ class Demo:
         return f"{len(tasks)} tasks took turns with {len(_LICENCES)} declared licences"
 
     def _gpus(self) -> str:
-        (slot,) = self._session._monitor.status().pilots[0].slots
-        if not slot.units.get("GPUs"):
+        if not self._session.pilots[0].ads()[0].get("GPUs"):
             raise CannotRun("no GPU was found on this machine")
         tasks = self._take_turns("GPUs", gpus=1)
         _check(all(shown == gpu.removeprefix("CUDA") for gpu, shown in tasks), "visible devices")
@@ -177,12 +175,13 @@ class Demo:
 
         from pilotage import accel
 
+        cores = 2
         if device != "host":
-            _require_device(device)
-            self._session.submit_pilot(cores=1, gpus=0, accelerators=[device]).wait()
+            cores = min(cores, _cores_of(device))
+            self._session.submit_pilot(cores=1, accelerators=[device]).wait()
         numbers = np.arange(4096, dtype=np.float32)
         square = accel.Program("demo", source=_SQUARE).kernel("square", returns=0)
-        group = self._executor.options(core_group=2, accelerator=device)
+        group = self._executor.options(core_group=cores, accelerator=device)
         try:
             squares = group.submit(square, numbers).result()
         except accel.ProgramError as error:
@@ -190,17 +189,15 @@ class Demo:
                 raise
             raise CannotRun("needs a C compiler: install gcc or clang") from None
         _check(np.array_equal(squares, numbers**2), "squares")
-        return f"a C kernel squared {len(numbers):,} numbers on 2 adjacent {device} cores"
+        return f"a C kernel squared {len(numbers):,} numbers on a group of {cores} {device} cores"
 
 
-def _require_device(device: str) -> None:
+def _cores_of(kind: str) -> int:
     from pilotage import accel
 
-    if not importlib.util.find_spec({"opencl": "pyopencl", "cuda": "cuda"}[device]):
-        raise CannotRun(f"needs an extra: pip install 'pilotage[{device}]'")
     try:
-        with accel.open(device, cores=2):
-            pass
+        with accel.open(kind) as device:
+            return device.cores
     except pilotage.PilotageError as error:
         raise CannotRun(str(error).partition("\n")[0]) from None
 

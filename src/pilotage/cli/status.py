@@ -39,8 +39,7 @@ def command(directory: Path | None, long: bool, as_json: bool) -> None:
     _show_pilots(status.pilots)
     _show_running(status.pilots, None if long else _MAX_TASKS)
     for wait in status.waiting:
-        more = f" and {wait.count - 1:,} more" if wait.count > 1 else ""
-        echo(f"\nWaiting: {wait.task} ({words.short_name(wait.function)}){more}")
+        echo(f"\nWaiting: {words.who_waits(wait)}")
         echo(textwrap.indent(wait.explanation, "  "))
     for ad in (ad for pilot in status.pilots for ad in pilot.ads or ()):
         echo("\n" + "\n".join(f"{name} = {value}" for name, value in ad.items()))

@@ -43,6 +43,7 @@ _MAX_PLACES = 10_000
 
 _number = operator.attrgetter("number")
 _function_name = operator.attrgetter("function.name")
+_GROUP = re.compile(r"^  \| (\S.* sub-exceptions?\))$", re.MULTILINE)
 _AFTER_FRAMES = re.compile(r'^  File ".*\n(?: .*\n)*+(?=\S)', re.MULTILINE)
 
 
@@ -301,9 +302,8 @@ def _by_function(tasks: list[Task]) -> dict[str, list[Task]]:
 
 def _headline(text: str) -> str:
     """The exception's type and message: what follows the last frame of a traceback."""
-    if text.startswith("  + Exception Group"):
-        match = re.search(r"^  \| (\S.*)", text, re.MULTILINE)
-        return match[1] if match else text.strip()
+    if text.rstrip().endswith("+" + "-" * 36) and (groups := _GROUP.findall(text)):
+        return str(groups[-1])
     start = 0
     for frames in _AFTER_FRAMES.finditer(text):
         start = frames.end()

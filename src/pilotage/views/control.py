@@ -22,7 +22,7 @@ from pilotage.errors import PilotageError
 T = TypeVar("T")
 
 SOCKET_NAME = "control"
-_ANSWER_SECONDS = 60.0
+_ANSWER_SECONDS = 20.0
 
 
 class GetStatus(msgspec.Struct, tag="status"):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from pilotage.config.expressions import attributes
 from pilotage.driver.events import encode_line
 from pilotage.driver.fleet import Fleet
 from pilotage.driver.observer import Observer
@@ -112,7 +113,10 @@ class ControlServer(Observer):
         return control.Answer(msgspec.Raw(encode_line(value).rstrip()))
 
     async def _status(self, ads: bool) -> Status:
-        return await self._monitor.take()
+        status = await self._monitor.take()
+        for shown, pilot in zip(status.pilots, self._pilots(), strict=False) if ads else ():
+            shown.ads = [dict(attributes(ad)) for ad in pilot.ads()] if shown.slots else []
+        return status
 
     def _why(self, number: int) -> Why:
         coordinator, name = self._fleet.coordinator, task_name(number)

@@ -28,9 +28,16 @@ class LiveView(anywidget.AnyWidget):
     def __init__(self, monitor: Monitor) -> None:
         super().__init__(html=str(session_html(monitor.status())))
         # A thread, since the kernel's own loop stands still while a cell runs.
-        threading.Thread(
+        self._over = threading.Event()
+        self._thread = threading.Thread(
             target=self._follow, args=[monitor], name="pilotage-view", daemon=True
-        ).start()
+        )
+        self._thread.start()
+
+    def finish(self) -> None:
+        """Draw for the last time. Later, the kernel may be closing its sockets."""
+        self._over.set()
+        self._thread.join()
 
     def reference(self) -> dict[str, object]:
         """What a cell's output holds in order to show this widget."""
@@ -38,10 +45,10 @@ class LiveView(anywidget.AnyWidget):
         return {"application/vnd.jupyter.widget-view+json": view}
 
     def _follow(self, monitor: Monitor) -> None:
-        closed, cost = False, 0.0
-        while not closed:
-            time.sleep(max(_REFRESH_SECONDS, 20 * cost))  # A huge pool is redrawn less often.
+        over, cost = False, 0.0
+        while not over:
+            # A huge pool is redrawn less often.
+            over = self._over.wait(max(_REFRESH_SECONDS, 20 * cost))
             start = time.thread_time()
-            status = monitor.status()
-            self.html = str(session_html(status))
-            closed, cost = status.closed, time.thread_time() - start
+            self.html = str(session_html(monitor.status()))
+            cost = time.thread_time() - start

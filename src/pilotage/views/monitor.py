@@ -15,7 +15,16 @@ from pilotage.driver.observer import Observer
 from pilotage.driver.recorder import Recorder
 from pilotage.matching.demands import WHOLE
 from pilotage.scheduling.pilots import FINAL, Node, PilotRecord, SlotView
-from pilotage.scheduling.tasks import BOUND, CANCELLED, DONE, FAILED, RUNNING, WAITING
+from pilotage.scheduling.tasks import (
+    BOUND,
+    CANCELLED,
+    DONE,
+    FAILED,
+    RUNNING,
+    WAITING,
+    Backlog,
+    Route,
+)
 from pilotage.task_context import task_name
 from pilotage.views.status import (
     TASK_STATES,
@@ -122,7 +131,11 @@ class Monitor(Observer):
                 task = queue.tasks[0]
                 why = str(binder.explain(task, now))
                 waits.append(Wait(backlog.size, task_name(task.number), task.function.name, why))
-        return waits
+        for workload in self._fleet.autoscaler.workloads:
+            for need, count in heapq.nlargest(_MAX_WAITS, workload.waiting(), lambda w: w[1]):
+                why = str(binder.outlook.explain(Backlog(need, Route()), now))
+                waits.append(Wait(count, None, None, why))
+        return heapq.nlargest(_MAX_WAITS, waits, lambda wait: wait.count)
 
 
 def _pilot_status(pilot: PilotRecord, free: dict[Node, list[Free]], now: float) -> PilotStatus:

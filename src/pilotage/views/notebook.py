@@ -242,14 +242,5 @@ def _gauges(pilot: PilotStatus) -> list[Html]:
 
 
 def _waits(waits: Sequence[Wait]) -> Html | None:
-    rows = [
-        (
-            wait.task + (f" and {wait.count - 1:,} more" if wait.count > 1 else ""),
-            words.short_name(wait.function)[:60],
-            tag("pre", wait.explanation[:_MAX_TEXT]),
-        )
-        for wait in waits
-    ]
-    if not rows:
-        return None
-    return join(_heading("Why tasks wait"), table(("Tasks", "Function", "Reason"), rows))
+    rows = [(words.who_waits(wait), tag("pre", wait.explanation[:_MAX_TEXT])) for wait in waits]
+    return join(_heading("Why tasks wait"), table(("Tasks", "Reason"), rows)) if rows else None

@@ -57,9 +57,9 @@ class Wait(Struct):
     """Tasks that wait for the same reason."""
 
     count: int
-    #: The first of them.
-    task: str
-    function: str
+    #: The first of them. Both are ``None`` for Dask's tasks, whose count is an estimate.
+    task: str | None
+    function: str | None
     explanation: str
 
 

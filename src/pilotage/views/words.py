@@ -1,7 +1,7 @@
 """Phrases that the terminal, the notebook and the report share."""
 
 from pilotage.config.units import format_size, format_time
-from pilotage.views.status import Amount, PilotStatus, SlotStatus
+from pilotage.views.status import Amount, PilotStatus, SlotStatus, Wait
 
 
 def counted(count: int, noun: str) -> str:
@@ -37,6 +37,13 @@ def amount_in_use(name: str, amount: Amount) -> str:
 
 def slot_name(slot: SlotStatus) -> str:
     return f"slot{slot.index + 1}@{slot.node}"
+
+
+def who_waits(wait: Wait) -> str:
+    if wait.function is None:
+        return f"about {wait.count:,} of Dask's tasks"
+    more = f" and {wait.count - 1:,} more" if wait.count > 1 else ""
+    return f"{wait.task} ({short_name(wait.function)[:60]}){more}"
 
 
 def dask_summary(counts: dict[str, int]) -> str:
