@@ -1,0 +1,190 @@
+import json
+
+import nbclient
+import nbformat
+import pytest
+from jupyter_client.manager import start_new_kernel
+from looking import MARKUP, ROOT, Page, in_browser
+
+import pilotage
+from helpers import PATIENCE, Gate, gather, until
+from pilotage.views import status
+from pilotage.views.live import LiveView
+from pilotage.views.notebook import session_html
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+@pytest.fixture(scope="module")
+def session():
+    with pilotage.Session({}) as session:
+        resources = {"GPUs": ["CUDA0", "CUDA1"], "Bandwidth": 100}
+        session.submit_pilot(id=MARKUP, cores=3, walltime="1h", resources=resources).wait()
+        yield session
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    """Runs a cell in a real kernel, and returns what it shows. ``meanwhile`` may interrupt it."""
+    manager, client = start_new_kernel(cwd=tmp_path, startup_timeout=PATIENCE)
+
+    def run(code, meanwhile=None):
+        cell, shown = client.execute(code, stop_on_error=False), []
+        if meanwhile:
+            meanwhile(manager)
+        while True:
+            message = client.get_iopub_msg(timeout=PATIENCE)
+            content = message["content"]
+            if message["parent_header"].get("msg_id") != cell:
+                continue
+            if content.get("execution_state") == "idle":
+                return shown
+            if message["msg_type"] in ("execute_result", "display_data", "update_display_data"):
+                shown.append(content["data"])
+            elif message["msg_type"] == "error":
+                shown.append(content["ename"])
+
+    yield run
+    client.stop_channels()
+    manager.shutdown_kernel()
+
+
+def view_of(thing):
+    page = Page(thing._repr_html_())
+    assert not page.find("img")
+    return page
+
+
+def test_each_view_shows_what_is_in_use_and_why_tasks_wait(session, tmp_path):
+    gate = Gate(tmp_path)
+    executor = session.executor().options(gpus=0.5, env={"TOKEN": "secret"})
+    pilot = session.pilots[0]
+    pilot.set_offline("GPUs", ["CUDA1"])
+    futures = [executor.submit(gate) for _ in range(5)]
+    gate.wait_for(2)
+    why = " ".join(str(futures[4].explain()).split())
+
+    page = view_of(session)
+    for expected in MARKUP, "active", "3 waiting", "2 running", "2 of 3", "and 2 more", why:
+        assert expected in page.text
+    assert futures[0].task_id in page.find(class_="core busy")[0]["title"]
+    assert len(page.find(class_="core")) == 1
+    assert page.find(class_="unit")[0]["style"] == "--used: 100%"
+    assert page.find(class_="unit offline")[0]["title"] == "CUDA1: offline"
+    assert f"{futures[1].task_id}" in view_of(pilot).text
+    text = view_of(executor).text
+    assert "gpus: 0.5" in text and "3 waiting" in text and "TOKEN" in text and "secret" not in text
+    assert "0 waiting" in view_of(session.executor()).text
+    assert why in view_of(futures[4]).text
+
+    assert futures.pop().cancel()
+    gate.open()
+    gather(futures)
+    pilot.set_offline("GPUs", [])
+
+
+def test_a_future_shows_its_outcome(session):
+    def fail():
+        raise ValueError(MARKUP)
+
+    executor = session.executor()
+    failed, done = executor.submit(fail), executor.submit(list, range(100_000))
+    assert failed.exception() and done.result()
+    assert f"ValueError: {MARKUP}" in view_of(failed).text
+    assert "Result: [0, 1, 2, 3, 4, 5, ...]" in view_of(done).text
+
+
+def test_views_outlive_their_session(recorded, tmp_path):
+    assert recorded.submit(int).result() == 0
+    future = recorded.submit(Gate(tmp_path))
+    recorded.session.close()
+    text = view_of(recorded.session).text
+    assert "closed" in text and "1 done" in text and "1 cancelled" in text
+    for thing in future, recorded, recorded.session.pilots[0]:
+        assert "cancelled" in view_of(thing).text
+
+
+def test_the_view_of_a_huge_pool_stays_small():
+    gpus = {"GPUs": [status.Unit(f"CUDA{n}", 1, False) for n in range(4)]}
+    slot = status.SlotStatus("node", 0, list(range(128)), list(range(64)), gpus, {}, {}, [])
+    pilots = [
+        status.PilotStatus(f"p{n}", "hpc", "1", "active", "", 60, [slot] * 8) for n in range(500)
+    ]
+    view = session_html(status.Status(1, "", "dask", False, pilots, {"done": 1}, {}, []))
+    assert len(view) < 50_000
+    assert "512 of 1,024" in view and "GPUs 32 of 32" in view and "460 active" in view
+
+
+def test_the_live_view_follows_the_session_in_a_browser(recorded, tmp_path):
+    gate = Gate(tmp_path)
+    view = recorded.session._live_view = LiveView(recorded.session._monitor)
+    states = [view.html]
+    recorded.submit(gate)
+    states.append(until(lambda: "core busy" in (html := view.html) and html))
+    recorded.session.close()
+    states.append(view.html)
+
+    (tmp_path / "page.html").write_text("<!DOCTYPE html><div id=output></div>")
+    script = """async () => {
+        const [source, states] = %s;
+        const blob = new Blob([source], {type: "text/javascript"});
+        const module = await import(URL.createObjectURL(blob));
+        let html = states[0], changed;
+        module.default.render({el: output, model: {get: () => html, on: (_, f) => changed = f}});
+        return states.map(state => {
+            html = state;
+            changed();
+            const cores = [...output.querySelectorAll(".core")];
+            return cores.map(core => core.offsetWidth && getComputedStyle(core).backgroundColor);
+        });
+    }"""
+    ((idle, busy, closed),) = in_browser(
+        tmp_path / "page.html", script % json.dumps([str(view._esm), states])
+    )
+    assert idle[0] == idle[1] == busy[1] != busy[0] and closed == []
+
+
+def test_the_example_notebook(tmp_path):
+    notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=PATIENCE, startup_timeout=PATIENCE)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert [output.text for output in outputs if output.output_type == "stream"] == []
+    assert WIDGET in outputs[0].data
+    texts = [Page(output.data["text/html"]).text for output in outputs]
+    assert [text.split()[0] for text in texts] == [
+        *("Session", "60", "Future", "Future", "Pilot", "Executor")
+    ]
+    assert texts[1].startswith("60 of 60 tasks")
+
+
+def test_an_interrupt_leaves_the_session_usable(kernel, tmp_path):
+    gate = Gate(tmp_path)
+
+    def interrupt(manager):
+        gate.wait_for(1)
+        until((tmp_path / "waiting").exists)
+        manager.interrupt_kernel()
+
+    setup = f"""
+        import pathlib, sys
+        sys.path.append({str(ROOT / "tests")!r})
+        sys.modules["anywidget"] = None  # As without the notebook extra.
+        import helpers, pilotage
+        session = pilotage.Session({{"pilots": [{{"cores": 2}}]}})
+        ex = session.executor()
+        def answer(): return 1
+        futures = [ex.submit(answer), ex.submit(helpers.Gate("."))]
+        session
+    """
+    (shown,) = kernel(setup)
+    assert set(shown) == {"text/plain", "text/html"}
+    waiting = "for _ in pilotage.progress(futures): pathlib.Path('waiting').touch()"
+    *bars, error = kernel(waiting, interrupt)
+    assert error == "KeyboardInterrupt" and bars[-1]["text/plain"].startswith("1 of 2 tasks")
+    gate.open()
+    (shown,) = kernel("def answer(): return 2\n[f.result() for f in [*futures, ex.submit(answer)]]")
+    assert shown["text/plain"] == "[1, 'pilot.0000', 2]"
+    dask_futures = "session.dask_client().map(abs, [-1, -2])"
+    shown = kernel(f"sorted(f.result() for f in pilotage.progress({dask_futures}))")
+    assert shown[-1]["text/plain"] == "[1, 2]"
+    assert kernel("session.close()") == []

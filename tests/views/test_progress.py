@@ -1,0 +1,63 @@
+import concurrent.futures
+import contextlib
+import os
+import weakref
+
+import pytest
+
+import pilotage
+from helpers import run_script, start_script
+
+SCRIPT = """
+    import pilotage
+
+    with pilotage.Executor(1) as ex:
+        futures = [ex.submit(divmod, 1, n) for n in range(5)]
+        for future in pilotage.progress(futures):
+            print("yielded")
+        print(pilotage.dispatch(((abs, (-n,)) for n in range(3)), executor=ex, progress=True))
+"""
+PRINTED = "yielded\n" * 5 + "[0, 1, 2]\n"
+
+
+class Result:
+    pass
+
+
+def test_futures_are_yielded_as_they_complete_and_then_let_go():
+    first, second, third = (concurrent.futures.Future() for _ in range(3))
+    completed = pilotage.progress(iter([first, second, third, second]))
+    third.set_result(Result())
+    result = weakref.ref(third.result())
+    assert next(completed) is third
+    first.set_exception(ValueError())
+    assert next(completed) is first
+    del third
+    assert result() is None
+    second.cancel()
+    second.set_running_or_notify_cancel()
+    assert list(completed) == [second]
+
+
+def test_what_is_not_a_future_is_refused_at_once():
+    with pytest.raises(TypeError, match="needs futures, not int"):
+        pilotage.progress([1])
+
+
+def test_it_is_silent_without_a_terminal(tmp_path):
+    assert run_script(tmp_path, SCRIPT, env=os.environ | {"FORCE_COLOR": "1"}) == (PRINTED, "")
+
+
+def test_a_terminal_gets_the_bar_and_a_pipe_still_gets_the_output(tmp_path):
+    ours, theirs = os.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with start_script(tmp_path, SCRIPT, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError):  # A terminal's way to say that it has ended.
+            while data := os.read(ours, 4096):
+                shown += data
+        os.close(ours)
+        assert process.stdout.read() == PRINTED
+    assert b"5 of 5 tasks, 1 failed" in shown and b"3 tasks in" in shown
+    assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l"), "the cursor is left hidden"
