@@ -25,7 +25,7 @@ from pilotage.config.requests import MAX_CORES, build_request, check_keywords, r
 from pilotage.config.settings import ConfigSource, load_settings
 from pilotage.driver.exit import open_sessions
 from pilotage.driver.futures import Future, Scope
-from pilotage.driver.surroundings import current_folder, own_import_path
+from pilotage.driver.surroundings import current_folder, own_argv, own_import_path
 from pilotage.errors import ConfigError
 from pilotage.messages import Setup
 from pilotage.scheduling.tasks import Route, Task, TaskSpec
@@ -169,7 +169,7 @@ class Executor(concurrent.futures.Executor):
                     futures.popleft()
                     yield ready.pop()  # Nothing here keeps a result that has been handed over.
             finally:
-                self._coordinator.cancel_all(futures)
+                self._coordinator.cancel(futures)
 
         return results()
 
@@ -191,7 +191,7 @@ class Executor(concurrent.futures.Executor):
         """Take no more tasks. An executor that owns its session closes it when they have ended."""
         self._scope.closed = True
         if cancel_futures:
-            self._coordinator.cancel_all(self._coordinator.futures_within(self._scope))
+            self._coordinator.cancel(self._coordinator.futures_within(self._scope))
         if self._owns_session:
             self._on_collection.detach()
         if self._owns_session and wait:
@@ -209,7 +209,7 @@ class Executor(concurrent.futures.Executor):
             if self._owns_session:
                 self._session.close()
             futures = self._coordinator.futures_within(self._scope)
-            self._coordinator.cancel_all(futures)
+            self._coordinator.cancel(futures)
             for future in futures:
                 future.kill()
         else:
@@ -235,7 +235,9 @@ class Executor(concurrent.futures.Executor):
         if folder != (now := current_folder()) or path != sys.path or len(specs) > _MAX_SPECS:
             if now is None:
                 raise ConfigError("The current folder no longer exists, and tasks start in it.")
-            setup = replace(plain.setup, folder=os.fsdecode(now), path=own_import_path())
+            setup = replace(
+                plain.setup, folder=os.fsdecode(now), path=own_import_path(), argv=own_argv()
+            )
             _, _, plain, specs = self._known = now, list(sys.path), replace(plain, setup=setup), {}
         spec = plain
         if attached := self._session._rules.keywords_for(fn):

@@ -23,6 +23,7 @@ class Setup(Struct, frozen=True, cache_hash=True):
     #: The id of the ``Function`` to call first in each new process.
     initializer: int | None = None
     max_tasks_per_child: int | None = None
+    argv: tuple[str, ...] = ("",)
 
 
 class Share(Struct, frozen=True):

@@ -86,3 +86,38 @@ def test_no_process_outlives_the_driver(tmp_path, config, how):
         driver.send_signal(how)
         driver.wait(PATIENCE)
     until(lambda: all(is_gone(process.pid) for process in family), 10)
+
+
+def test_a_scripts_classes_and_decorated_functions_act_as_in_a_process_pool(tmp_path):
+    source = """
+        import functools, pickle, sys, pilotage
+        SCALE = 1
+        class Point:
+            def scale(self): return SCALE
+            @functools.cached_property
+            def size(self): return 5
+        @functools.cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        def bottomless(): bottomless()
+        with pilotage.Executor(1) as ex:
+            point = ex.submit(Point).result()
+            SCALE = 10
+            print(type(point) is Point, point.scale(), ex.submit(point.scale).result())
+            print(ex.submit(fib, 80).result(), ex.submit(lambda: Point().size).result())
+            print(pickle.loads(ex.submit(pickle.dumps, point).result()).scale())
+            print(ex.submit(lambda: sys.argv).result() == sys.argv)
+            print(type(ex.submit(bottomless).exception()).__name__)
+    """
+    out, _ = run_script(tmp_path, source)
+    assert out == "True 10 10\n23416728348467685 5\n10\nTrue\nRecursionError\n"
+
+
+def test_a_driver_with_many_open_files(tmp_path):
+    source = """
+        import os, resource, pilotage
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2000, 2000))
+        held = [os.dup(1) for _ in range(1100)]
+        with pilotage.Executor(1) as ex:
+            print(ex.submit(abs, -1).result())
+    """
+    assert run_script(tmp_path, source) == ("1\n", "")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pilotage import task_context
-from pilotage.serialization import payloads
+from pilotage.serialization import payloads, pickler
 from pilotage.serialization.failures import Failure, Outcome, with_note
 from pilotage.serialization.functions import Function, FunctionReceiver, FunctionTable
 from pilotage.serialization.payloads import Payload
@@ -58,13 +58,17 @@ class Interpreter:
         self._folder = os.curdir
         self._initializers_folder: str | None = None
         self._path: tuple[str, ...] = ()
+        sys.modules["__main__"] = pickler.script_module
         task_context.current = self._context
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
 
-    def prepare(self, slot: dict[str, Any], folder: str, path: tuple[str, ...]) -> None:
+    def prepare(
+        self, slot: dict[str, Any], folder: str, path: tuple[str, ...], argv: tuple[str, ...]
+    ) -> None:
         """Take on a batch's surroundings. ``slot`` holds the fields of its tasks' ``Context``."""
         self._slot = slot
+        sys.argv = list(argv)
         self._folder = self._initializers_folder or folder
         if path != self._path:
             self._path = path
@@ -135,4 +139,4 @@ def _keep_globals(initializer: Any) -> None:
     namespace = getattr(initializer, "__globals__", {})
     name = namespace.get("__name__")
     if name and namespace is not getattr(sys.modules.get(name), "__dict__", None):
-        payloads.initialized_globals[name] = namespace
+        pickler.initialized_globals[name] = namespace

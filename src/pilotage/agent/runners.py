@@ -87,7 +87,8 @@ class Runner:
         if count > 1:
             os.ftruncate(self._journal, 0)
         os.write(self._token_source, bytes(count))
-        surroundings = self._node.context(job.request, job.lease), job.setup.folder, job.setup.path
+        slot, setup = self._node.context(job.request, job.lease), job.setup
+        surroundings = slot, setup.folder, setup.path, setup.argv
         table = self._functions.pack(functions)
         self._channel.send((surroundings, table, job.numbers[:count], job.arguments[:count]))
         if self._tasks_run:

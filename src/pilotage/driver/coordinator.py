@@ -16,7 +16,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from pilotage.driver.callbacks import CallbackThread
@@ -92,29 +92,27 @@ class Coordinator:
 
         return action() if self.thread.is_current else self.thread.run(on_loop())
 
-    def cancel(self, future: Future[Any]) -> None:
-        task = future._task
-        with self._lock:
-            self.binder.cancel(task, time.monotonic())
+    def cancel(self, futures: Collection[Future[Any]]) -> None:
+        """Cancel those that have not started, and return when it is known which they are."""
+        if self.thread.is_current:  # The garbage collector has struck, perhaps inside the binder.
+            self.callbacks.put(lambda: self.cancel(futures))
+            return
+        binder, deadline = self.binder, time.monotonic() + _RECALL_SECONDS
+        with self._lock:  # All at once, so that the slot of one goes to none of the rest.
+            for future in futures:
+                binder.cancel(future._task, time.monotonic())
             if not self._awake:
                 self._wake()
-            if self.binder.is_cancelling(task) and not self.thread.is_current:
-                self._stepped.wait_for(lambda: not self.binder.is_cancelling(task), _RECALL_SECONDS)
-            self.binder.stop_cancelling(task)
-        if task.state is CANCELLED:
-            self.pending.pop(task.number, None)
-            if future._settle_cancelled():
-                future._invoke_callbacks()
-
-    def cancel_all(self, futures: Iterable[Future[Any]]) -> None:
-        futures = list(futures)
-        with (
-            self._lock
-        ):  # At once, so that the slot of one that comes back goes to none of the rest.
             for future in futures:
-                self.binder.cancel(future._task, time.monotonic())
+                while binder.is_cancelling(future._task) and not self.closed:
+                    if not self._stepped.wait(deadline - time.monotonic()):
+                        break
+                binder.stop_cancelling(future._task)
         for future in futures:
-            self.cancel(future)
+            if future._task.state is CANCELLED:
+                if future._settle_cancelled():
+                    future._invoke_callbacks()
+                self.pending.pop(future._task.number, None)
 
     def kill(self, task: Task) -> None:
         with contextlib.suppress(RuntimeError):  # The session has closed, and ended the task.

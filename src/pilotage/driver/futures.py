@@ -108,7 +108,7 @@ class Future(concurrent.futures.Future[T]):
     def cancel(self) -> bool:
         """Cancel the task. True only if it has not run and never will."""
         if self._state == PENDING:
-            self._scope.coordinator.cancel(self)
+            self._scope.coordinator.cancel([self])
         return self.cancelled() and self._task.batch is None
 
     def kill(self) -> None:

@@ -53,6 +53,9 @@ def _dump_error(error: BaseException) -> Payload | None:
     with contextlib.suppress(Exception):
         _replace_unpicklable_parts(error, set())
         return dump(error)
+    with contextlib.suppress(Exception):  # A chain of causes too long to pickle.
+        error.__cause__ = error.__context__ = None
+        return dump(error)
     return None
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 from pilotage.serialization.payloads import ATOMS, Parcel, Payload, dump
+from pilotage.serialization.pickler import CachedFunction
 
 _MISSING = object()
 _MAX_CACHED = 1024
@@ -84,6 +85,8 @@ class Fingerprint:
         self._seen.add(id(value))
         if kind is tuple or kind is frozenset:
             return all(map(self._cover, value))
+        if kind is CachedFunction:
+            return self._cover(value.__wrapped__)
         if kind is functools.partial:
             return (
                 self._cover((value.func, *value.args))

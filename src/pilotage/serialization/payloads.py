@@ -2,21 +2,14 @@
 
 import io
 import pickle
-import types
-from collections.abc import Callable
 from typing import Any
-
-import cloudpickle
-from tblib import pickling_support
 
 from pilotage.serialization import buffers
 from pilotage.serialization.buffers import LARGE, Buffer
+from pilotage.serialization.pickler import Pickler
 
 #: Types that plain pickle handles, that hold nothing else and that nobody can change.
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
-
-#: In a runner: the globals that the executor's initializer set up, by module name.
-initialized_globals: dict[str, dict[str, Any]] = {}
 
 
 class Parcel:
@@ -35,37 +28,6 @@ class Parcel:
 
 
 Payload = bytes | Parcel
-
-
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Cloudpickle, plus tracebacks, odd exceptions and the globals of an initializer."""
-
-    def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, BaseException):
-            return _reduce_exception(obj)
-        if isinstance(obj, types.TracebackType):
-            return pickling_support.pickle_traceback(obj)
-        reduced = super().reducer_override(obj)
-        if isinstance(obj, types.FunctionType) and reduced is not NotImplemented:
-            make, arguments, state, _, _, set_state = reduced
-            return make, arguments, (set_state, state), None, None, _restore_function
-        return reduced
-
-
-def _reduce_exception(error: BaseException) -> Any:
-    kind = type(error)
-    if isinstance(kind.__init__, types.FunctionType):
-        return pickling_support.pickle_exception(error)
-    # Built-in constructors fill fields that only a call restores, such as a SyntaxError's line.
-    return pickling_support.pickle_exception(error, builtin_inits=(kind.__init__,))
-
-
-def _restore_function(function: Any, packed: tuple[Callable[[Any, Any], None], Any]) -> None:
-    # A function sent by value brings its own globals. In a process pool it would see the ones
-    # that the initializer set, so those win.
-    set_state, state = packed
-    set_state(function, state)
-    function.__globals__.update(initialized_globals.get(function.__module__, ()))
 
 
 def dump(value: object, *, snapshot: bool = False) -> Payload:
