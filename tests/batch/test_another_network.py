@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import dask
 import psutil
 import pytest
 
@@ -40,8 +41,11 @@ def site(tmp_path):
 
 def test_tasks_cross_the_link_and_a_pilot_that_is_cut_off_leaves(site, tmp_path):
     gate, data = Gate(tmp_path / "gate"), os.urandom(2**22)
-    site["setup"] = ["export DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP=10s"]
-    with pilotage.Session({"sites": {"far": site}}) as session:
+    site["setup"] = ["export DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP=11s"]
+    with (
+        dask.config.set({"distributed.comm.timeouts.tcp": "11s"}),
+        pilotage.Session({"sites": {"far": site}}) as session,
+    ):
         session.submit_pilot("far", cores=1)
         ex = session.executor()
         assert set(ex.submit(psutil.net_if_addrs).result(PATIENCE)) == {"lo", "far"}
@@ -55,6 +59,14 @@ def test_tasks_cross_the_link_and_a_pilot_that_is_cut_off_leaves(site, tmp_path)
         until(lambda: is_gone(runner))
         with pytest.raises(pilotage.PilotLostError):
             future.result(PATIENCE)
+
+
+def test_a_dask_graph_crosses_the_link(site):
+    with pilotage.Session({"sites": {"far": site}}) as session:
+        session.submit_pilot("far", cores=2)
+        client = session.dask_client()
+        total = dask.delayed(sum)([dask.delayed(abs)(-n) for n in range(20)])
+        assert client.compute(total).result(PATIENCE) == 190
 
 
 def test_the_wrong_interface_is_reported(site):

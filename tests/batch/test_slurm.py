@@ -53,6 +53,16 @@ class TestSlurm(BatchContract):
                 assert isinstance(future.exception(PATIENCE), pilotage.PilotLostError)
             until(lambda: pilot.state == "failed")
 
+    def test_a_job_that_someone_cancels_is_reported_as_such(self, tmp_path):
+        gate = Gate(tmp_path)
+        with self.session() as session:
+            pilot = session.submit_pilot("hpc")
+            future = session.executor().options(restarts=0).submit(gate)
+            gate.wait_for(1)
+            subprocess.run(["scancel", pilot.job_id], check=True)
+            with pytest.raises(pilotage.PilotLostError, match="ended as CANCELLED"):
+                future.result(PATIENCE)
+
     def test_pilots_come_on_demand_and_leave_when_idle(self, tmp_path):
         gate = Gate(tmp_path)
         template = {"site": "hpc", "cores": 2, "count": 0, "max_count": 2, "idle_timeout": "1s"}

@@ -140,7 +140,7 @@ def test_failures_slow_the_requests_and_then_pause_them():
         world.fail_all()
         assert world.step({CPU: 100}) == world.step({CPU: 100}, after=0.9 * delay) == []
         assert world.step({CPU: 100}, after=0.2 * delay) == ["a"]
-        assert world.step({CPU: 100}, after=100) == []
+        assert world.step({CPU: 100}, after=30) == []
     world.fail_all()
     assert world.step({CPU: 100}) == []
     kinds, [remark] = world.scaler.requestable(world.now)

@@ -14,7 +14,7 @@ from pilotage.sites.addresses import hosts_for
 TOML = """\
 version = 1
 [sites.hpc]   # Zürich
-dispatcher = "slurm"
+dispatcher = "Slurm"
 account = 1234
 setup = "module load mpich"
 start_timeout = "2h"
@@ -41,6 +41,12 @@ def test_a_file_is_read_however_it_was_saved(data, tmp_path):
     site, spec = settings.sites["hpc"], settings.pilots[0].spec
     assert (site.account, site.setup, site.start_timeout) == ("1234", ("module load mpich",), 7200)
     assert (spec.memory, spec.walltime) == (4 << 30, 5400)
+
+
+def test_an_invisible_mistake_is_shown(tmp_path):
+    (tmp_path / "site.toml").write_text(TOML.replace("account = ", "account =\xa0"))
+    with pytest.raises(pilotage.ConfigError, match=r"line 4.*account =\\xa01234"):
+        load_settings(tmp_path / "site.toml", search=False)
 
 
 def test_sizes_and_times_in_every_spelling():

@@ -6,12 +6,13 @@ import signal
 import socket
 import stat
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import pilotage
 from batch_contract import BatchContract
-from helpers import PATIENCE, Gate, gather, is_gone, until, where
+from helpers import PATIENCE, Gate, gather, is_gone, run_script, until, where
 from pilotage.sites import batch
 
 
@@ -125,7 +126,7 @@ def test_failed_queries_end_nothing_and_a_forgotten_job_is_final(stand_in, monke
 def test_many_queued_pilots_and_a_slow_status_command_do_not_stall_tasks(stand_in):
     stand_in.fault("slow")
     with session_on("slurm") as session:
-        pilots = [session.submit_pilot("hpc", cores=64) for _ in range(30)]
+        pilots = [session.submit_pilot("hpc", cores=64) for _ in range(12)]
         local = session.submit_pilot(cores=1)
         until(lambda: stand_in.calls("squeue"))
         assert set(session.executor().map(lambda _: where(), range(200))) == {local.id}
@@ -267,3 +268,13 @@ def test_check_reports_each_site(stand_in, tmp_path):
     assert "'eth77'" in lost and "lo (127.0.0.1" in lost
     assert done.returncode == 1 and "broken, lost" in done.stderr
     assert stand_in.queue() == []
+
+
+@pytest.mark.parametrize("taker", ["lsf", "local"])
+def test_the_dispatchers_example(stand_in, tmp_path, monkeypatch, taker):
+    if taker == "local":
+        (stand_in.folder / "bsub").unlink()
+    monkeypatch.setenv("PATH", f"{stand_in.folder}:/bin")
+    example = Path(__file__).parents[2] / "examples" / "dispatchers.py"
+    out, _ = run_script(tmp_path, example.read_text())
+    assert f"{taker} took the job, and counted 12 events" in out

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -122,10 +123,15 @@ def _find_file() -> Path | None:
 
 
 def _parse_file(path: str | os.PathLike[str]) -> Settings:
+    text = read_text(path)
     try:
-        return _parse(tomllib.loads(read_text(path)))
+        return _parse(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"is not valid TOML: {error}.") from None
+        # As a repr, which shows up what a web page leaves in pasted text, such as \xa0.
+        place = re.search(r"at line (\d+)", str(error))
+        line = place and text.split("\n")[int(place[1]) - 1][:200]
+        shown = f" The line is {line!r}." if line else ""
+        raise ConfigError(f"is not valid TOML: {error}.{shown}") from None
 
 
 def _parse(table: Mapping[str, Any]) -> Settings:

@@ -60,6 +60,10 @@ def _words(value: object) -> tuple[str, ...]:
     return checks.list_of(label)(value)
 
 
+def _dispatcher(value: object) -> str:
+    return checks.one_of("local", *BATCH_DISPATCHERS, "composite")(checks.text(value).lower())
+
+
 def _lines(value: object) -> tuple[str, ...]:
     lines = checks.list_of(lambda line: line)([value] if isinstance(value, str) else value)
     return tuple(checks.text(line) for line in lines if line != "")
@@ -86,7 +90,7 @@ def _file_servers(value: object) -> tuple[tuple[str, str], ...]:
 
 
 _KEYS: dict[str, checks.Check[Any]] = {
-    "dispatcher": checks.one_of("local", *BATCH_DISPATCHERS, "composite"),
+    "dispatcher": _dispatcher,
     "setup": _lines,
     "python": _python,
     "interface": checks.text,

@@ -154,8 +154,11 @@ class Fleet:
         """A pilot is being lost. End it once its site has had the time to say why."""
 
         async def ask_site() -> None:
-            job = self.jobs.of(pilot)
-            account = job.with_log(await job.verdict() or reason) if job else reason
+            account = reason
+            if job := self.jobs.of(pilot):
+                verdict = await job.verdict()
+                brief = reason.partition(" (")[0]
+                account = job.with_log(f"{brief}, and {verdict}" if verdict else reason)
             self.end(pilot, PilotState.FAILED, account)
 
         if pilot not in self._suspects:
@@ -167,7 +170,7 @@ class Fleet:
 
     def job_ended(self, pilot: PilotRecord, job: Job, how: str) -> None:
         def fail() -> None:
-            if pilot.state not in FINAL:
+            if pilot.state not in FINAL and pilot not in self._suspects:
                 self.end(pilot, PilotState.FAILED, job.with_log(how))
 
         # While an agent's link is open, its last results and its farewell may still be on it.

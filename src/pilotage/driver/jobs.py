@@ -133,7 +133,7 @@ class Jobs:
     ) -> None:
         dispatcher = self.dispatchers[site.name]
         log = self._fleet.directory.pilot_file(pilot.number, pilot.id, "log")
-        asked, pilot.spec = pilot.spec, spec
+        pilot.spec = spec
         try:
             files = PilotJob.beside(log, pilot.id, spec, site, os.getcwd())
             ticket = Ticket(pilot.id, spec, site, self._settings.engine, contact)
@@ -144,7 +144,7 @@ class Jobs:
             pilot.job_id = await dispatcher.submit(files, job)
         except Exception as error:
             self._jobs.pop(pilot, None)
-            pilot.spec, pilot.site = asked, asked.site
+            pilot.spec, pilot.site = pilot.kind, pilot.kind.site
             if isinstance(error, OSError):
                 raise SubmitError(f"{pilot.id} could not be submitted: {error}") from error
             raise

@@ -40,6 +40,8 @@ class PilotRecord:
     def __init__(self, id: str, spec: PilotSpec) -> None:
         self.id = id
         self.spec = spec
+        #: The spec as it was submitted, before a member of a composite filled anything in.
+        self.kind = spec
         #: Its place in the order of submission.
         self.number = 0
         #: The site that took the job, which for a composite is one of its members.

@@ -19,7 +19,7 @@ from pilotage.scheduling.pilots import FINAL, PilotRecord, PilotState
 RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0)
 #: The first pause. Each later one is twice as long, so waiting tasks are told in the end.
 PAUSE_SECONDS = 600.0
-#: A pilot that was active for this long has worked, even if it was given nothing to do.
+#: A pilot that has lasted this long is not failing at once, even if it has done no work.
 _PROVEN_SECONDS = 60.0
 
 
@@ -78,12 +78,14 @@ class Pool:
     def headroom(self, now: float) -> int:
         """How many may be requested now. After a failure, one at a time tries its luck."""
         live = self.live()
-        if self.failures and (
-            now < self.resume_at
-            or any(self.members[pilot].submitted >= self.failed_at for pilot in live)
-        ):
+        room = max(0, self.maximum - len(live))
+        if not self.failures:
+            return room
+        recent = max(self.failed_at, now - _PROVEN_SECONDS)
+        queued = (self.members[pilot] for pilot in live if pilot.state is PilotState.QUEUED)
+        if now < self.resume_at or any(member.submitted >= recent for member in queued):
             return 0
-        return max(0, min(self.maximum - len(live), 1 if self.failures else self.maximum))
+        return min(room, 1)
 
     def describe_pause(self) -> str:
         return (

@@ -32,6 +32,8 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 #: How long ``cancel`` waits for jobs to leave the queue.
 CANCEL_SECONDS = 30.0
 _FAILURES_BEFORE_WARNING = 3
+#: What a parser raises for a reply that is not of the form that it expects.
+_GARBLED = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class Phase(enum.Enum):
@@ -214,7 +216,7 @@ class BatchDispatcher(Dispatcher):
         command = self.status_command(job_ids)
         reply = await commands.run(command, COMMAND_SECONDS)
         statuses = None
-        with contextlib.suppress(ValueError, LookupError, TypeError):  # It is garbled.
+        with contextlib.suppress(*_GARBLED):
             statuses = self.parse_status(reply)
         if statuses is None:
             raise CommandError(f"{command.argv[0]} {describe_exit(reply.code)}: {reply.words()}")
@@ -252,7 +254,7 @@ class BatchDispatcher(Dispatcher):
 
     async def _detail(self, job_id: str, status: Status | None) -> str | None:
         if command := self.detail_command(job_id, status):
-            with contextlib.suppress(CommandError, ValueError, LookupError, TypeError):
+            with contextlib.suppress(CommandError, *_GARBLED):
                 reply = await commands.run(command, self.verdict_seconds / 2)
                 return self.parse_detail(reply.out, status)
         return None

@@ -33,8 +33,10 @@ _JOB_SCOPED = """
     SQUEUE_* SCANCEL_*
 """
 _IS_JOB_SCOPED = re.compile("|".join(map(fnmatch.translate, _JOB_SCOPED.split())))
-#: Those of Slurm's variables that say how to reach it, or that a user sets.
-_KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_MPI_TYPE"}
+#: Exceptions, which say how to reach the system, or which a user sets.
+_KEPT = re.compile(
+    r"SLURM_(CONF.*|JWT|CLUSTERS|MPI_TYPE|ROOT|HOME|DIR|PATH|BIN.*)|LSB_JOB_REPORT_MAIL"
+)
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -61,7 +63,7 @@ class CommandError(Exception):
 
 
 def without_job_variables(env: Mapping[str, str]) -> dict[str, str]:
-    return {k: v for k, v in env.items() if k in _KEPT or not _IS_JOB_SCOPED.match(k)}
+    return {k: v for k, v in env.items() if _KEPT.fullmatch(k) or not _IS_JOB_SCOPED.match(k)}
 
 
 async def run(command: Command, timeout: float) -> Reply:

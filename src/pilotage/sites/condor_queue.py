@@ -36,7 +36,8 @@ class CondorQueue(BatchDispatcher):
         if job.spec.memory:
             settings["request_memory"] = f"{megabytes(job.spec.memory)}MB"
         options, given = self.split_submit_args()
-        settings |= given | self.universe_settings(job) | self._overrides(given)
+        given.pop("batch_extra_submit_args", None)  # Condor-G adds it to its own.
+        settings |= self.universe_settings(job) | given
         lines = "".join(f"{key} = {value}\n" for key, value in settings.items())
         return Command(["condor_submit", "-terse", *options, "-"], stdin=f"{lines}queue\n")
 
@@ -82,10 +83,6 @@ class CondorQueue(BatchDispatcher):
 
     def parse_detail(self, text: str, status: Status | None) -> str | None:
         return _status(json.loads(text)[0]).detail
-
-    def _overrides(self, given: Mapping[str, str]) -> dict[str, str]:
-        """The user's lines win, but for the one that a universe has already added to."""
-        return {key: value for key, value in given.items() if key != "batch_extra_submit_args"}
 
     def _schedd(self) -> list[str]:
         """The options with which ``submit_args`` picks another queue."""

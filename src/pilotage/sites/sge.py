@@ -1,7 +1,8 @@
 """Grid Engine."""
 
-import getpass
 import math
+import os
+import pwd
 import re
 from collections.abc import Mapping, Sequence
 from xml.etree import ElementTree
@@ -45,7 +46,8 @@ class GridEngineDispatcher(BatchDispatcher):
         return found[-1] if found else None
 
     def status_command(self, job_ids: Sequence[str]) -> Command:
-        return Command(["qstat", "-xml", "-u", getpass.getuser()])
+        # Not $USER, which su leaves as it was: another user's listing would lack our jobs.
+        return Command(["qstat", "-xml", "-u", pwd.getpwuid(os.getuid()).pw_name])
 
     def parse_status(self, reply: Reply) -> Mapping[str, Status] | None:
         try:

@@ -56,6 +56,9 @@ class TestCondorGToSlurm(BatchContract):
     def queue(self):
         return condor_queue()
 
+    def test_tasks_run_in_the_job_with_what_it_was_granted(self, tmp_path, monkeypatch):
+        super().test_tasks_run_in_the_job_with_what_it_was_granted("csh", tmp_path, monkeypatch)
+
     def test_a_pilot_has_two_nodes(self):
         with self.session() as session:
             pilot = session.submit_pilot("hpc", nodes=2, cores=2)
