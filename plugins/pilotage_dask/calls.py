@@ -14,7 +14,7 @@ from typing import Any
 
 from dask.typing import Key
 from distributed import Reschedule, Worker, get_worker
-from distributed.protocol import to_serialize
+from distributed.protocol import Serialized, deserialize, to_serialize
 from distributed.utils import thread_state
 
 from pilotage import commands
@@ -105,7 +105,10 @@ def pack(value: object) -> list[Any]:
 
 
 def unpack(frames: list[Any]) -> Any:
-    return from_frames(list(frames))
+    """A scheduler, unlike a worker, is handed frames unopened."""
+    return from_frames(
+        [deserialize(f.header, f.frames) if type(f) is Serialized else f for f in frames]
+    )
 
 
 def _pickle(function: Callable[..., Any]) -> Function:

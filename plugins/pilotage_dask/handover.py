@@ -11,7 +11,7 @@ import itertools
 import logging
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,12 @@ _WHY = "pilotage-drain"
 class Handover:
     """On the scheduler's loop."""
 
-    def __init__(self, scheduler: Scheduler, folder: Path) -> None:
+    def __init__(
+        self, scheduler: Scheduler, folder: Path, on_parked: Callable[[Key], object]
+    ) -> None:
         self._scheduler = scheduler
         self._folder = folder
+        self._on_parked = on_parked
         self._numbers = itertools.count()
         self.parked: dict[Key, str] = {}
 
@@ -104,6 +107,7 @@ class Handover:
         for ts, path in paths.items():
             if path in written and ts.state == "memory" and ts.key not in self.parked:
                 self.parked[ts.key] = path
+                self._on_parked(ts.key)
                 replace_recipe(self._scheduler, ts, functools.partial(read_value, path), _WHY)
             elif path in written:
                 Path(path).unlink(missing_ok=True)

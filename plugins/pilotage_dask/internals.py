@@ -46,6 +46,7 @@ def unfuse(node: GraphNode) -> tuple[dict[Key, GraphNode], Key, dict[Key, Any]] 
 def replace_recipe(scheduler: Scheduler, ts: TaskState, load: Callable[[], Any], why: str) -> None:
     """If a finished task is ever needed again, let it call ``load``, and depend on nothing."""
     ts.run_spec = Task(ts.key, load, _data_producer=True)
+    ts.priority = ts.priority or (0, 0, 0)  # Scattered data has none.
     ts.resource_restrictions = ts.worker_restrictions = ts.host_restrictions = None
     dependencies = list(ts.dependencies)
     ts.dependencies.clear()

@@ -137,7 +137,9 @@ class PilotPlugin(SchedulerPlugin):
         session, loop = self._session, asyncio.get_running_loop()
         self._scheduler = scheduler
         self._steering = Steering(scheduler, session._rules, session._coordinator.next_number)
-        self._handover = Handover(scheduler, session._directory.path / "parked")
+        self._handover = Handover(
+            scheduler, session._directory.path / "parked", self._steering.drop
+        )
         self._forwarded: dict[Key, set[object]] = {}
         self._ran: list[Ran] = []
         self._cores: dict[str, int] = {}
@@ -209,7 +211,8 @@ class PilotPlugin(SchedulerPlugin):
         if plain and not scheduler.workers and not self._expects_other_workers:
             needs.add(PLAIN.need)
         ran, self._ran = self._ran, []
-        busy = usage.busy_nodes(scheduler).union(each[0] for each in ran)
+        starting = (node for node in self._cores if not scheduler.resources.get(node))
+        busy = usage.busy_nodes(scheduler).union(starting, (each[0] for each in ran))
         return Usage(needs, +waiting, busy, ran)
 
     def _lose_patience(self, hopeless: dict[Need, Despair]) -> None:

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import logging
-import socket
 import threading
+import warnings
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from pilotage_dask.worker import Surroundings
 
 T = TypeVar("T")
 
+#: Dask's usual one, which people forward over SSH.
 _DASHBOARD_PORT = 8787
 _starting = threading.Lock()
 
@@ -95,14 +96,17 @@ class OwnScheduler(Observer):
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop.asyncio_loop))
 
     async def _start(self) -> None:
-        self.scheduler: Scheduler = await Scheduler(
-            host=LOOPBACK,
-            port=0,
-            protocol="tls",
-            security=self.security,
-            dashboard=True,
-            dashboard_address=f"{LOOPBACK}:{_dashboard_port()}",
-        )
+        with warnings.catch_warnings():  # Any other port will do, and dashboard_link names it.
+            warnings.filterwarnings("ignore", r"Port \d+ is already in use")
+            self.scheduler = Scheduler(
+                host=LOOPBACK,
+                port=0,
+                protocol="tls",
+                security=self.security,
+                dashboard=True,
+                dashboard_address=f"{LOOPBACK}:{_DASHBOARD_PORT}",
+            )
+        await self.scheduler
         self._listening[LOOPBACK] = self.scheduler.address
         plugin = _OwnPlugin(self._session, self)
         await self.scheduler.register_scheduler_plugin(plugin, idempotent=False)
@@ -159,12 +163,3 @@ class _OwnPlugin(PilotPlugin):
                 "add pilots with session.submit_pilot()."
             )
         await super()._make_way()
-
-
-def _dashboard_port() -> int:
-    """Dask's usual port, which people forward over SSH, or else any."""
-    try:
-        socket.create_server((LOOPBACK, _DASHBOARD_PORT)).close()
-    except OSError:
-        return 0
-    return _DASHBOARD_PORT

@@ -82,7 +82,11 @@ class Steering:
         elif start in ("no-worker", "processing") and finish not in ("no-worker", "processing"):
             self._take_back(steered, ts)
         if finish == "forgotten":
-            del self.tasks[key]
+            self.drop(key)
+
+    def drop(self, key: Key) -> None:
+        """Stop steering a task that is neither held nor on a worker."""
+        self.tasks.pop(key, None)
 
     def hear(self, node: str, news: CallNews) -> None:
         key: Any = news.key

@@ -139,9 +139,11 @@ class PilotWorker(Worker):
         claim_status(self, (Status.closing_gracefully if self._retiring else status).name, "pilot")
 
     async def _retire(self) -> None:
-        with contextlib.suppress(OSError):
-            await self.scheduler.pilotage_retire(worker=self.address)
-        await self.close(reason="its pilot is draining")
+        try:
+            with contextlib.suppress(OSError):  # The scheduler closes this worker as it answers.
+                await self.scheduler.pilotage_retire(worker=self.address)
+        finally:
+            await self.close(reason="its pilot is draining")
 
     async def _park(self, paths: Sequence[tuple[Key, str]]) -> list[str]:
         return await write_values(self.data, paths)

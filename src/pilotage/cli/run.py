@@ -1,10 +1,12 @@
 """``pilotage run``."""
 
+import contextlib
 import os
 import pkgutil
-import runpy
 import sys
-from types import TracebackType
+import types
+from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
@@ -18,20 +20,33 @@ def command(config: str | None, script: str, arguments: tuple[str, ...]) -> None
 
     Its collections, and a Client() with no address, use the pilots. All that follows SCRIPT is
     passed to it, and its exit status is returned.
+
+    \b
+    Examples:
+      pilotage run analysis.py
+      pilotage run --config site.toml analysis.py --year 2024
     """
+    path = os.path.abspath(script)
     sys.argv[:] = script, *arguments
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    with pkgutil.resolve_name("pilotage_dask.takeover:take_over")(config):
-        try:
-            runpy.run_path(script, run_name="__main__")
-        except (Exception, KeyboardInterrupt) as error:
-            frames = _from_the_script(error.__traceback__)
-            sys.excepthook(type(error), error.with_traceback(frames), frames)
-            sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    # Not runpy, which ties __file__ to argv[0], and puts the old __main__ back too early.
+    module = types.ModuleType("__main__")
+    module.__file__ = path
+    with _reported_as_python_would():  # Before any pilot is submitted for it.
+        code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+    take_over = pkgutil.resolve_name("pilotage_dask.takeover:take_over")
+    with take_over(config), _reported_as_python_would():
+        sys.modules["__main__"] = module
+        exec(code, vars(module))
 
 
-def _from_the_script(frames: TracebackType | None) -> TracebackType | None:
-    """The traceback that ``python script.py`` would have shown."""
-    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, runpy.__name__):
-        frames = frames.tb_next
-    return frames
+@contextlib.contextmanager
+def _reported_as_python_would() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)

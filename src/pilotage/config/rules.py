@@ -72,6 +72,12 @@ def needs_of(function: object) -> tuple[tuple[str, Any], ...]:
     return found if isinstance(found, tuple) else ()
 
 
+def _vectorized(function: Any) -> object:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "pyfunc", None)
+
+
 class Rules:
     """A session's rules. Where several match a function, the later one wins, keyword by keyword."""
 
@@ -85,6 +91,8 @@ class Rules:
         keywords = dict(needs_of(function))
         if self.rules:
             name = name_of(function)
+            if name == "numpy.vectorize":  # It goes by the name of the function inside.
+                return keywords | self.keywords_for(_vectorized(function))
             if name not in self._by_name:
                 self._by_name[name] = self._match(name)
             keywords |= self._by_name[name]

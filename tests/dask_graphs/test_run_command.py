@@ -1,0 +1,92 @@
+"""``pilotage run`` and ``%load_ext pilotage``."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from helpers import PATIENCE, run_script
+
+PILOTAGE = Path(sys.executable).with_name("pilotage")
+EXAMPLE = Path(__file__).parents[2] / "examples" / "unchanged_script"
+CONFIG = """
+[[pilots]]
+cores = 1
+resources = { GPUs = ["CUDA3"] }
+[[rules]]
+function = "gpu"
+gpus = 1
+[[rules]]
+function = "misspelt"
+gpus = 1
+"""
+
+
+def run(folder, *argv):
+    return subprocess.run(argv, cwd=folder, capture_output=True, text=True, timeout=PATIENCE)
+
+
+def test_a_script_gets_its_arguments_its_modules_and_the_pilots(tmp_path):
+    (tmp_path / "site.toml").write_text(CONFIG)
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "beside.py").write_text(
+        "import os\ndef gpu(): return os.environ['CUDA_VISIBLE_DEVICES']\n"
+    )
+    script = """
+        import sys, dask
+        from distributed import Client
+        from beside import gpu
+
+        class Box:
+            size = 7
+
+        print(__name__, sys.argv, dask.delayed(gpu)().compute())
+        with Client(n_workers=5, threads_per_worker=2) as client:
+            print(client.submit(gpu).result(), len(client.nthreads()))
+        print(dask.delayed(gpu)().compute(), isinstance(dask.delayed(Box)().compute(), Box))
+        left_open = Client()
+        sys.exit(7)
+    """
+    (tmp_path / "code" / "old.py").write_text(textwrap.dedent(script))
+    done = run(tmp_path, PILOTAGE, "run", "--config", "site.toml", "code/old.py", "--config", "-h")
+    assert done.stdout == "__main__ ['code/old.py', '--config', '-h'] 3\n3 1\n3 True\n"
+    assert done.returncode == 7
+    assert done.stderr.startswith("The rule for 'misspelt' matched no function")
+    assert done.stderr.count("\n") == 1
+
+
+def test_a_scripts_error_looks_as_it_does_under_python(tmp_path):
+    (tmp_path / "bad.py").write_text("def main():\n    1 / 0\nmain()\n")
+    done, plain = run(tmp_path, PILOTAGE, "run", "bad.py"), run(tmp_path, sys.executable, "bad.py")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr == plain.stderr
+
+
+def test_a_missing_script_or_configuration_is_named(tmp_path):
+    (tmp_path / "fine.py").write_text("print('ran')")
+    for arguments in ["gone.py"], ["--config", "gone.toml", "fine.py"]:
+        done = run(tmp_path, PILOTAGE, "run", *arguments)
+        assert done.returncode and not done.stdout
+        assert "gone." in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_example_moves_two_steps_by_its_configuration_alone():
+    lines = run(EXAMPLE, PILOTAGE, "run", "--config", "site.toml", "analysis.py").stdout.split("\n")
+    assert sorted(lines[:4]) == ["integrate: ranks=3"] * 2 + ["smooth: threads=2"] * 2
+    alone = run(EXAMPLE, sys.executable, "analysis.py").stdout
+    assert "ranks=1" in alone and lines[4].startswith("mean") and lines[4] in alone
+
+
+def test_the_notebook_extension_and_a_quiet_exit(tmp_path):
+    (tmp_path / "pilotage.toml").write_text(CONFIG.replace("misspelt", "gp*"))
+    source = """
+        from IPython.core.interactiveshell import InteractiveShell
+
+        cell = "print(dask.delayed(gpu)().compute())"
+        shell = InteractiveShell.instance()
+        shell.run_cell("import os, dask\\ndef gpu(): return os.getenv('CUDA_VISIBLE_DEVICES')")
+        for magic in "load_ext", "unload_ext", "load_ext":
+            shell.run_cell(f"%{magic} pilotage\\n{cell}")
+    """
+    environment = {"IPYTHONDIR": str(tmp_path), "HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    assert run_script(tmp_path, source, env=environment) == ("3\nNone\n3\n", "")
