@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import dask
+import distributed  # noqa: F401  (Its defaults must be in place before they are overridden.)
 import psutil
 import pytest
 
