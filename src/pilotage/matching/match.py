@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pilotage.config.pilots import PilotSpec
 from pilotage.config.requests import GPUS, Need
-from pilotage.matching.slots import Match as Match
-from pilotage.matching.slots import Slot
+from pilotage.matching.slots import Match, Slot
 from pilotage.matching.specs import declared, settled_conditions
 
 _REMEMBERED = 128

@@ -32,7 +32,7 @@ from pilotage.serialization.failures import Failure, Outcome
 class Binder:
     def __init__(self, unmatched_timeout: float = math.inf) -> None:
         self.pilots: dict[str, PilotRecord] = {}
-        self.placer = Placer(self.pilots)
+        self.placer = Placer()
         self.outlook = Outlook(self.pilots)
         self.waiting = WaitingRoom(self.placer, self.outlook, unmatched_timeout)
         self._timings = Timings()
@@ -137,8 +137,7 @@ class Binder:
         return node
 
     def set_offline(self, node: Node, tag: str, ids: Sequence[str]) -> None:
-        in_use = [view for view in node.views if view.shape is not None]
-        self.placer.remove_slots(in_use)
+        in_use = self.placer.remove_slots(node.views)
         for view in node.views:
             view.slot.set_offline(tag, ids)
         self.placer.add_slots(in_use)

@@ -5,18 +5,29 @@ way. Before that they do it no harm, and holding cores back would only leave the
 """
 
 import itertools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from pilotage.matching.demands import CORES
+from pilotage.config.requests import Need
+from pilotage.matching.demands import CORES, demand_of
 from pilotage.matching.match import spread_ranks
-from pilotage.matching.slots import Lease, Slot
-from pilotage.scheduling.line import Line
+from pilotage.matching.slots import Slot
+from pilotage.scheduling.line import Line, Place
 from pilotage.scheduling.pilots import SlotView
 from pilotage.scheduling.search import Search
 from pilotage.scheduling.tasks import Turn
 
 #: Only so many of the backlogs ahead of a task are asked. The others' time will come.
-_MAX_ASKED = 64
+_MAX_ASKED = 32
+_LAST = sys.maxsize, 0
+
+
+class Tenant(NamedTuple):
+    """What a batch that is out was, when it was placed."""
+
+    turn: Turn
+    need: Need
 
 
 class Holds:
@@ -28,16 +39,14 @@ class Holds:
         self.of_view: dict[SlotView, list[Search]] = {}
         #: The last batch sent before a backlog first had to wait.
         self.waiting_since: dict[Search, int] = {}
-        #: The turn of each batch that is out.
-        self.turns: dict[int, Turn] = {}
+        self.tenants: dict[int, Tenant] = {}
         self._respite: dict[Search, int] = {}
 
-    def claimed(self, view: SlotView, turn: Turn, now: float) -> set[str]:
+    def claimed(self, view: SlotView, turn: Place, now: float) -> set[str]:
         """What backlogs that are ahead of this turn keep it from taking in the slot."""
         tags: set[str] = set()
         for holder in self.of_view.get(view, ()):
-            ahead = holder.backlog.turn()
-            if ahead is not None and ahead < turn and holder.liking(view, now) is not None:
+            if self._place(holder) < turn and holder.liking(view, now) is not None:
                 need, spans = holder.need, len(self.of_search[holder]) > 1
                 tags |= {CORES} if spans else view.slot.lacking(need, need.ranks)
         return tags
@@ -48,9 +57,8 @@ class Holds:
             return False
         if search.tags & self.claimed(view, turn, now):
             return True
-        ahead = self._line.fitting(view, view.slot.room_when_empty(), now, before=turn)
-        for earlier in itertools.islice(ahead, _MAX_ASKED):
-            if earlier not in self.of_search and (views := self._stake(earlier, view, now)):
+        for earlier in itertools.islice(self._overtaken(view, turn, now), _MAX_ASKED):
+            if views := self._stake(earlier, view, now):
                 self.of_search[earlier] = views
                 for each in views:
                     self.of_view.setdefault(each, []).append(earlier)
@@ -77,19 +85,32 @@ class Holds:
         self.waiting_since.pop(search, None)
         self._respite.pop(search, None)
 
+    def _place(self, search: Search) -> Place:
+        """Its place in the line, which it may just have left. One without tasks comes last."""
+        return self._line.places.get(search) or (*(search.backlog.turn() or _LAST), search.serial)
+
+    def _overtaken(self, view: SlotView, turn: Turn, now: float) -> Iterator[Search]:
+        """Backlogs ahead of the turn that hold nothing, and that later tasks may be keeping out."""
+        tenants = sorted(((self.tenants[batch], batch) for batch in view.leases), reverse=True)
+        alone = len(view.pilot.views) == 1
+        if alone and not tenants:
+            return
+        before = min(turn, tenants[0][0].turn) if alone else turn
+        room = dict(view.slot.room_when_empty())
+        for search in self._line.fitting(view, room, now, before=before):
+            # The room shrinks as the line goes on, by what the tasks ahead of each backlog hold.
+            while tenants and tenants[-1][0].turn < self._line.places[search]:
+                tenant, batch = tenants.pop()
+                for tag, amount in demand_of(tenant.need, view.leases[batch].ranks).totals.items():
+                    room[tag] -= amount
+            if search not in self.of_search and search.fits(room):
+                yield search
+
     def _stake(self, search: Search, view: SlotView, now: float) -> list[SlotView]:
         """The slots that it should hold, if any: this one, or several of this pilot's."""
-        need = search.need
-        if search.is_whole_in_one_slot():
-            rightful = self._rightful(search, view)
-            cores = view.slot.cores.bit_count() - sum(each.cores.bit_count() for each in rightful)
-            is_worth_a_look = cores >= need.cores_per_rank * need.ranks
-            if (
-                is_worth_a_look
-                and len(rightful) < len(view.leases)
-                and self._unblocked(search, [view])
-            ):
-                return [view]
+        overtaken = max(view.leases, default=0) > self.waiting_since[search]
+        if overtaken and self._unblocked(search, [view]):
+            return [view]
         if not search.can_span(view):
             return []
         # Looking at a whole pilot is slow, so a large one is not looked at for every task.
@@ -102,18 +123,11 @@ class Holds:
 
     def _unblocked(self, search: Search, views: list[SlotView]) -> list[SlotView]:
         """Those of the slots that its task would take, had nothing overtaken it."""
+        since, place = self.waiting_since[search], self._place(search)
         slots: dict[Slot, SlotView] = {}
         for view in views:
             slots[slot := view.slot.emptied()] = view
-            for lease in self._rightful(search, view):
-                slot.take(lease)
+            for batch, lease in view.leases.items():
+                if batch <= since or self.tenants[batch].turn < place:
+                    slot.take(lease)
         return [slots[slot] for slot, _ in spread_ranks(search.need, slots)]
-
-    def _rightful(self, search: Search, view: SlotView) -> list[Lease]:
-        """The leases of tasks that were there before it had to wait, or are ahead of it."""
-        since, turn = self.waiting_since[search], search.backlog.turn()
-        return [
-            lease
-            for batch, lease in view.leases.items()
-            if batch <= since or turn is None or self.turns[batch] < turn
-        ]

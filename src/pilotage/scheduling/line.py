@@ -69,8 +69,9 @@ class Line:
             if known is not None and all(room.get(tag, 0) < n for tag, n in known.items()):
                 continue
             thresholds: dict[str, int] = {}
-            any_fits = False
-            for place, search in block.entries:
+            start = bisect.bisect_right(block.entries, after, key=lambda entry: entry[0])
+            any_fits = start > 0  # Those that are skipped might.
+            for place, search in block.entries[start:]:
                 if before and place >= before:
                     return
                 for tag, amount in search.least:
@@ -79,9 +80,7 @@ class Line:
                             thresholds[tag] = amount
                         break
                 else:
-                    if place <= after:
-                        any_fits = True
-                    elif search.liking(view, now) is not None:
+                    if search.liking(view, now) is not None:
                         any_fits = True
                         yield search
             if not any_fits and len(self._blocks) > 1:

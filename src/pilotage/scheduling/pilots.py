@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from pilotage.config.pilots import PilotSpec
@@ -91,11 +90,10 @@ class Node:
 class SlotView:
     """The binder's copy of a slot, with the leases of the batches that it has sent there."""
 
-    __slots__ = ("leases", "node", "pilot", "shape", "slot")
+    __slots__ = ("leases", "node", "pilot", "slot")
 
     def __init__(self, node: Node, slot: Slot) -> None:
         self.node = node
         self.pilot = node.pilot
         self.slot = slot
-        self.shape: Hashable = None
         self.leases: dict[int, Lease] = {}

@@ -9,17 +9,19 @@ depends neither on the number of slots nor on the number of tasks.
 import functools
 from collections.abc import Iterable, Iterator
 
+from pilotage.config.requests import Need
+from pilotage.matching.demands import CORES
 from pilotage.scheduling.batches import Placement
-from pilotage.scheduling.holds import Holds
+from pilotage.scheduling.holds import Holds, Tenant
 from pilotage.scheduling.line import Line, Place
 from pilotage.scheduling.pilots import Node, SlotView
 from pilotage.scheduling.search import Search
-from pilotage.scheduling.tasks import Backlog, Turn, TurnOrder
+from pilotage.scheduling.tasks import Backlog, TurnOrder
 from pilotage.scheduling.vacancies import Vacancies
 
 
 class Placer:
-    def __init__(self, pilots: object = None) -> None:
+    def __init__(self) -> None:
         self._in_use: set[SlotView] = set()
         self._vacancies = Vacancies()
         self._searches: dict[Backlog, Search] = {}
@@ -33,13 +35,13 @@ class Placer:
         #: Nothing in the line fits a slot with this stamp or a lower one.
         self._settled = 0
         self._last_batch = 0
-        self._turn: Turn = 0, 0
+        #: Whom ``round`` has just given a placement.
+        self._placed = Tenant((0, 0), Need())
         #: The cores of all the slots in use.
         self.cores = 0
 
     def add_slots(self, views: Iterable[SlotView]) -> None:
         for view in views:
-            view.shape = True
             self._in_use.add(view)
             self.cores += view.slot.cores.bit_count()
             self._gain(view)
@@ -49,7 +51,6 @@ class Placer:
         removed = [view for view in views if view in self._in_use]
         self._in_use.difference_update(removed)
         for view in removed:
-            view.shape = None
             self.cores -= view.slot.cores.bit_count()
             self._vacancies.discard(view)
             self._gained.pop(view, None)
@@ -74,14 +75,11 @@ class Placer:
 
     def forget_empty_backlogs(self) -> None:
         for backlog in [backlog for backlog in self._searches if not backlog.size]:
-            search = self._searches.pop(backlog)
-            self._holds.forget(search)
-            if search in self._line.places:
-                self._line.remove(search)
+            self._set_aside(self._searches.pop(backlog))
 
     def take(self, batch: int, placement: Placement) -> None:
         self._last_batch = batch
-        self._holds.turns[batch] = self._turn
+        self._holds.tenants[batch] = self._placed
         for view, lease in placement:
             view.slot.take(lease)
             view.leases[batch] = lease
@@ -90,7 +88,7 @@ class Placer:
             self._holds.review(view)
 
     def release(self, batch: int, placement: Placement) -> None:
-        del self._holds.turns[batch]
+        del self._holds.tenants[batch]
         for view, lease in placement:
             view.slot.release(lease)
             del view.leases[batch]
@@ -99,7 +97,7 @@ class Placer:
     def round(self, now: float) -> Iterator[tuple[Backlog, Placement]]:
         """Backlogs in turn, each with room for its first task. ``take`` it before asking again."""
         for holder in [each for each in self._holds.of_search if not each.backlog.size]:
-            self._holds.forget(holder)
+            self._set_aside(holder)
         while self._vacancies:
             while self._gained:
                 self._wake(self._gained.popitem()[0], (), now)
@@ -132,6 +130,12 @@ class Placer:
             search = self._searches[backlog] = Search(backlog, self._vacancies)
         return search
 
+    def _set_aside(self, search: Search) -> None:
+        """Its tasks have all gone."""
+        self._holds.forget(search)
+        if search in self._line.places:
+            self._line.remove(search)
+
     def _gain(self, view: SlotView) -> None:
         if view in self._in_use:
             self._vacancies.update(view)
@@ -141,10 +145,10 @@ class Placer:
     def _place(self, search: Search, now: float) -> Placement:
         turn = search.backlog.turn()
         assert turn is not None
-        self._turn = turn
         refuses = functools.partial(self._holds.withholds, search, turn, now)
         placement = search.find(now, refuses)
         if placement:
+            self._placed = Tenant(turn, search.need)
             search.shuns_crowds = False
             self._holds.drop(search)
         else:
@@ -157,12 +161,12 @@ class Placer:
         if not self._line.places or self._vacancies.stamp(view) is None:
             return
         room = self._vacancies.room(view)
-        if after and view in self._holds.of_view:
-            room = room | dict.fromkeys(self._holds.claimed(view, (after[0], after[1] + 1), now), 0)
-        while search := next(self._line.fitting(view, room, now, after), None):
+        while room[CORES] and (search := next(self._line.fitting(view, room, now, after), None)):
             backlog, need, after = search.backlog, search.need, self._line.places[search]
             if not backlog.size:
-                self._line.remove(search)
+                self._set_aside(search)
+            elif search.tags & (claimed := self._holds.claimed(view, after, now)):
+                room = room | dict.fromkeys(claimed, 0)
             elif search.can_span(view) or view.slot.find(need, need.ranks):
                 self._line.remove(search)
                 search.cursor = max(search.cursor, self._settled)

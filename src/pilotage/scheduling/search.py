@@ -47,11 +47,14 @@ class Search:
             return None
         return preference(self.need, view.slot)
 
+    def fits(self, room: dict[str, int]) -> bool:
+        for tag, amount in self.least:  # noqa: SIM110 (A generator costs more than the test.)
+            if room.get(tag, 0) < amount:
+                return False
+        return True
+
     def can_span(self, view: SlotView) -> bool:
         return self.need.ranks > 1 and len(view.pilot.views) > 1
-
-    def is_whole_in_one_slot(self) -> bool:
-        return self.need.ranks <= (self.need.ranks_per_node or self.need.ranks)
 
     def find(self, now: float, refuses: Refuses) -> Placement:
         """The best room for its first task. A refused slot is not seen again until it changes."""
@@ -102,16 +105,11 @@ class Search:
         yield from unseen
 
     def _unseen(self, now: float) -> Iterator[Candidate]:
-        vacancies, is_whole = self._vacancies, self.is_whole_in_one_slot()
+        vacancies, need = self._vacancies, self.need
+        is_whole = need.ranks <= (need.ranks_per_node or need.ranks)
         for stamp, view in vacancies.since(self.cursor, self.backlog.pilots):
             self.cursor = stamp
-            room = vacancies.room(view)
-            for tag, amount in self.least:
-                if room.get(tag, 0) < amount:
-                    break
-            else:
-                if (liking := self.liking(view, now)) is None:
-                    continue
+            if self.fits(vacancies.room(view)) and (liking := self.liking(view, now)) is not None:
                 if self.can_span(view):
                     self._spanning[view.pilot] = max(liking, self._spanning.get(view.pilot, liking))
                 if is_whole:

@@ -9,20 +9,17 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Hashable
 from typing import TYPE_CHECKING, Final, Generic, Protocol, TypeVar
 
 import msgspec
 
 from pilotage.config.requests import Need, Request
-from pilotage.matching.match import Match
 from pilotage.messages import Setup
 from pilotage.serialization.functions import Function
 from pilotage.serialization.payloads import Payload
 
 if TYPE_CHECKING:
     from pilotage.scheduling.batches import Batch
-    from pilotage.scheduling.pilots import SlotView
 
 # Plain strings, not an enum: they are read and written several times for every task.
 WAITING: Final = "waiting"
@@ -156,15 +153,10 @@ class Backlog:
         self.route = route
         self.queues: TurnOrder[TaskQueue] = TurnOrder()
         self.size = 0
-        self.matches: dict[Hashable, Match] = {}
         #: The ids of the only pilots that it may use, or ``None`` for all.
         self.pilots = route.pilots
         if only := route.dealt_to or need.pilot:
             self.pilots = frozenset({only} if route.pilots is None or only in route.pilots else ())
-        #: The last batch sent before it first had to wait. Later ones have overtaken it.
-        self.overtaken_after: int | None = None
-        #: Slots in which it has first claim on what it lacks.
-        self.held: list[SlotView] = []
 
     def turn(self) -> Turn | None:
         queue = self.queues.first()

@@ -1,0 +1,112 @@
+"""The binder alone, on simulated nodes: what a placement costs as the cluster and the queue grow.
+
+Each task is placed on its own, and each completion is followed by a round of decisions. All the
+tasks are queued, but only the first 150,000 placements are timed, unless ``--all`` is given.
+"""
+
+import heapq
+import itertools
+import random
+import sys
+import time
+
+from benchmarks.harness import judge, show
+from pilotage import messages
+from pilotage.config.pilots import parse_pilot
+from pilotage.config.requests import build_request, check_keywords
+from pilotage.matching.inventory import Inventory
+from pilotage.scheduling.binder import Binder
+from pilotage.scheduling.pilots import PilotRecord
+from pilotage.scheduling.tasks import DONE, Route, Task, TaskSpec
+from pilotage.serialization.functions import Function
+
+GIB = 2**30
+FUNCTION = Function(0, "simulated", b"", True)
+
+
+def request_classes():
+    """100 of them: five widths, four sizes, and five kinds of further wish."""
+    wishes = [
+        {},
+        {"requirements": 'Rack != "r3" && Memory > 16000'},
+        {"resources": {"Bandwidth": 200}},
+        {"prefer": "Mips"},
+        {"gpus": 0.5, "require_gpus": "Capability >= 8"},
+    ]
+    return [
+        {"cores": cores, "memory": f"{memory}GB", **wish}
+        for cores, memory, wish in itertools.product((1, 2, 3, 4, 8), (1, 2, 4, 8), wishes)
+    ]
+
+
+def distinct_needs(count):
+    """Memory runs out before cores do, so that every completion finds backlogs that do not fit."""
+    return [
+        {"memory": f"{9000 + number * 7919 % count * 8000 / count}MB"} for number in range(count)
+    ]
+
+
+def add_nodes(binder, count, rng):
+    """Nodes of one kind differ a little in what they detect, as real ones do."""
+    for number in range(count):
+        attributes = {"Rack": f"r{number % 10}", "Mips": 1 + number % 4}
+        spec = parse_pilot({"cores": 16, "attributes": attributes}).spec
+        inventory = Inventory(
+            f"pilot.{number}",
+            f"node{number}",
+            spec.cores,
+            {
+                "Memory": 64 * GIB - rng.randrange(GIB),
+                "Disk": rng.randrange(GIB),
+                "Bandwidth": 1000,
+            },
+            {"GPUs": ("CUDA0", "CUDA1")} if number % 2 else {},
+            attributes=spec.attributes,
+            reported=(("CUDACapability", "8.0"),),
+        )
+        binder.add_pilot(pilot := PilotRecord(inventory.pilot_id, spec))
+        binder.join(pilot, messages.Hello(inventory, float("inf")), 0.0)
+
+
+def cost_of_a_placement(nodes, count, classes, most):
+    """Microseconds of CPU for submissions, decisions and reports, for each placement."""
+    rng, binder = random.Random(0), Binder()
+    add_nodes(binder, nodes, rng)
+    route, setup = Route("backfill"), messages.Setup("")
+    specs = [TaskSpec(build_request(check_keywords(each)), route, setup) for each in classes]
+    tasks = [Task(n, specs[n % len(specs)], FUNCTION, b"") for n in range(count)]
+    running, now, placed = [], 0.0, 0
+    start = time.process_time()
+    binder.submit(tasks, now)
+    submitted = time.process_time()
+    while placed < most:
+        for instruction in binder.decide(now):
+            if order := getattr(instruction, "message", None):
+                heapq.heappush(running, (now + 1 + rng.random(), order.batch, instruction.node))
+                placed += 1
+        if not running:
+            assert all(task.state is DONE for task in tasks)
+            break
+        now, batch, node = heapq.heappop(running)
+        binder.report(node, messages.Report(batch, [b""], "returned", 1.0), now)
+    return ((submitted - start) / count + (time.process_time() - submitted) / placed) * 1e6
+
+
+def compare(title, small, large, most):
+    costs = {
+        f"{nodes:,} nodes, {count:,} tasks": cost_of_a_placement(nodes, count, classes, most)
+        for nodes, count, classes in (small, large)
+    }
+    show(title, "µs a placement", costs)
+    first, second = costs.values()
+    judge("large against small", second / first, at_most=2)
+
+
+def main(most=150_000):
+    classes = request_classes()
+    compare("100 request classes", (100, 100_000, classes), (10_000, 1_000_000, classes), most)
+    compare("A need for each task", *((10, n, distinct_needs(n)) for n in (1_000, 10_000)), most)
+
+
+if __name__ == "__main__":
+    main(sys.maxsize) if "--all" in sys.argv else main()
