@@ -140,13 +140,14 @@ def test_each_node_is_a_pilot_unless_nodes_is_given_and_is_lost_alone(ray, sessi
 
         session.submit_pilot("ray")
         _, large, small = session.pilots
+        for pilot, cores in (large, 2), (small, 1):
+            pilot.wait(PATIENCE)
+            assert pilot.ads()[0]["Cpus"] == cores
         futures = [ex.submit(gate) for _ in range(3)]
         gate.wait_for(3)
-        assert [pilot.ads()[0]["Cpus"] for pilot in (large, small)] == [2, 1]
     until(lambda: small.state == "failed")
     gate.open()
     assert gather(futures) == [large.id] * 3
-    session.close()
 
 
 def test_shutting_ray_down_under_a_session_fails_its_tasks(running_ray, gate):
