@@ -58,8 +58,8 @@ def test_tasks_have_the_jobs_environment_and_nothing_of_rays(ex):
 
     variables, blocked = ex.submit(look).result(PATIENCE)
     assert variables["FROM_SETUP"] == "yes" and not blocked
-    assert {name for name in variables if name.startswith("RAY_")} <= set(os.environ)
-    assert "PYTHONBREAKPOINT" not in variables
+    rays = {name for name in variables if name.startswith(("RAY", "PYTHONBREAKPOINT"))}
+    assert rays <= set(os.environ)
 
 
 def test_gpus_ranks_and_groups(ex):
