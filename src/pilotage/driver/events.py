@@ -4,7 +4,6 @@ Records are kept for ever. A new event or field needs no new version, since read
 they do not know. A change of meaning does, and the reader must go on reading the old one.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -122,6 +121,8 @@ def encode_line(value: object) -> bytes:
     try:
         return msgspec.json.encode(value) + b"\n"
     except UnicodeEncodeError:  # A lone surrogate, as in a file name that is not UTF-8.
+        import json
+
         text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
         return text.encode(errors="replace") + b"\n"
 
