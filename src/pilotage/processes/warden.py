@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pilotage.processes.framing import BlockingChannel
+from pilotage.processes.segments import remove_abandoned_segments
 
 if TYPE_CHECKING:
     import psutil
@@ -62,6 +63,7 @@ class _Warden:
     def __init__(self, channel: BlockingChannel) -> None:
         self._channel = channel
         self._pid = os.getpid()
+        self._born = time.time() - 1  # The file system's clock is coarse.
         self._children: dict[int, _Child] = {}
         # Marks a child's descendants. Wardens nest, so each has a variable of its own.
         self._mark = f"_PILOTAGE_FAMILY_{self._pid}"
@@ -76,11 +78,13 @@ class _Warden:
 
     def serve(self, owner: int) -> None:
         next_look = time.monotonic() + _LOOK_SECONDS
+        orders, poll = self._channel.socket.fileno(), select.poll()
+        for fd in orders, self._wake_up:
+            poll.register(fd, select.POLLIN)
         try:
             # A process that the owner forked may hold the socket open, hence the second test.
             while os.getppid() == owner:
-                orders = self._channel.socket.fileno()
-                ready, _, _ = select.select([orders, self._wake_up], [], [], 1.0)
+                ready = dict(poll.poll(1000))
                 if self._wake_up in ready:
                     os.read(self._wake_up, 4096)
                     self._reap()
@@ -88,12 +92,14 @@ class _Warden:
                     self._obey()
                 if time.monotonic() > next_look:
                     self._kill_frozen()
+                    remove_abandoned_segments(self._born)  # Of ranks launched from other nodes.
                     next_look = time.monotonic() + _LOOK_SECONDS
         except (EOFError, ConnectionError):
             pass
         finally:
             if os.getpid() == self._pid:
                 self._kill_everyone()
+                remove_abandoned_segments(self._born)
 
     def _obey(self) -> None:
         fds: list[int] = []
@@ -166,6 +172,7 @@ class _Warden:
                 child.descendants = []
                 if not _kill_and_wait(remains):
                     break
+            remove_abandoned_segments(self._born)
             frozen = child.looks_stopped >= _FROZEN_LOOKS
             code = -signal.SIGSTOP.value if frozen else os.waitstatus_to_exitcode(status)
             self._channel.send((child.ticket, "exited", code))
