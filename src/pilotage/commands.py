@@ -1,6 +1,7 @@
 """``pilotage.run``: a command in the current task's slot."""
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -19,28 +20,22 @@ _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII
 
 
 class Command(NamedTuple):
-    #: As given. See ``expand_words``.
+    """The arguments of ``run``, checked."""
+
     argv: list[str]
     expand: bool
     cwd: str | None
     input: bytes | None
-    stdout: int
-    stderr: int
+    stdout: str | None
+    stderr: str | None
+
+    def words(self) -> list[str]:
+        return expand_words(self.argv) if self.expand else self.argv
 
 
-def execute_here(command: Command) -> int:
-    return subprocess.run(
-        expand_words(command.argv) if command.expand else command.argv,
-        cwd=command.cwd,
-        input=command.input,
-        stdin=subprocess.DEVNULL if command.input is None else None,
-        stdout=command.stdout,
-        stderr=command.stderr,
-    ).returncode
-
-
-#: Runs a command and returns its exit code. In an MPI task, it is replaced by a launch.
-execute: Callable[[Command], int] = execute_here
+Completed = subprocess.CompletedProcess[str]
+#: Runs a command with its output going to two descriptors, and returns its exit code.
+Start = Callable[[Command, int, int], int]
 
 
 def run(
@@ -61,27 +56,46 @@ def run(
 
     In a task with ``mpi_ranks``, the command is launched as an MPI program on those ranks.
     """
-    given = check_argv(argv)
-    words = expand_words(given) if expand else given
-    folder = None if cwd is None else os.fsdecode(cwd)
     data = input.encode() if isinstance(input, str) else input
-    with contextlib.ExitStack() as files:
-        out = files.enter_context(_open_output(stdout, cwd))
-        shared = stdout is not None and stderr is not None and _same_path(stdout, stderr)
-        err = out if shared else files.enter_context(_open_output(stderr, cwd))
-        code = execute(Command(given, expand, folder, data, out.fileno(), err.fileno()))
-        done: subprocess.CompletedProcess[str] = subprocess.CompletedProcess(
-            words,
-            code,
-            _captured(out, "stdout") if stdout is None else None,
-            _captured(err, "stderr") if stderr is None else None,
-        )
-    if check and code:
-        error = subprocess.CalledProcessError(code, words, done.stdout, done.stderr)
+    folder, out, err = (p if p is None else os.fsdecode(p) for p in (cwd, stdout, stderr))
+    done = perform(Command(check_argv(argv), expand, folder, data, out, err))
+    if check and done.returncode:
+        error = subprocess.CalledProcessError(done.returncode, done.args, done.stdout, done.stderr)
         if done.stderr:
             error.add_note(f"The end of its stderr:\n{done.stderr[-2000:].rstrip()}")
         raise error
     return done
+
+
+def complete(start: Start, command: Command) -> Completed:
+    """Run a command by these means, and capture its output or send it to its files."""
+    stdout, stderr = command.stdout, command.stderr
+    with contextlib.ExitStack() as files:
+        out = files.enter_context(_open_output(stdout, command.cwd))
+        shared = stdout is not None and stderr is not None and _same_path(stdout, stderr)
+        err = out if shared else files.enter_context(_open_output(stderr, command.cwd))
+        code = start(command, out.fileno(), err.fileno())
+        return subprocess.CompletedProcess(
+            command.words(),
+            code,
+            _captured(out, "stdout") if stdout is None else None,
+            _captured(err, "stderr") if stderr is None else None,
+        )
+
+
+def _start_child(command: Command, stdout: int, stderr: int) -> int:
+    return subprocess.run(
+        command.words(),
+        cwd=command.cwd,
+        input=command.input,
+        stdin=subprocess.DEVNULL if command.input is None else None,
+        stdout=stdout,
+        stderr=stderr,
+    ).returncode
+
+
+#: What ``run`` does. A process that serves MPI tasks replaces it with a launch.
+perform: Callable[[Command], Completed] = functools.partial(complete, _start_child)
 
 
 def check_argv(argv: Iterable[StrPath]) -> list[str]:

@@ -45,7 +45,9 @@ def main(connection: int, tokens: int, journal: int, verdicts: int) -> None:
         try:
             inspect_library()
             listener = stack.enter_context(_listening())
-            launch = stack.enter_context(Launch(plan._replace(address=listener.getsockname())))
+            plan = plan._replace(address=listener.getsockname())
+            # This node's ranks print directly, which leaves only the launcher's own banners.
+            launch = stack.enter_context(Launch(plan, (1 if len(plan.hosts()) > 1 else None, 2)))
             fds = 1, launch.stderr, *os.pipe(), connection, tokens, journal
             arguments = listener, plan.local_ranks(), fds
             threading.Thread(target=_hand_over, args=arguments, daemon=True).start()

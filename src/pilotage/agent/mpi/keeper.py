@@ -17,16 +17,18 @@ from typing import NoReturn
 from pilotage.agent.mpi.plan import Plan, Program, Seat
 from pilotage.agent.mpi.reports import Died, Report, Reporter, Unconnected
 from pilotage.processes.launched import launched_rank
-from pilotage.processes.warden import _PR_SET_PDEATHSIG, FROZEN_SECONDS, _prctl
+from pilotage.processes.warden import FROZEN_SECONDS, die_with_parent
 
 #: After its last words a rank stays this long, to be ended by those who heard them.
 _LINGER_SECONDS = 10
+#: Without it, MPICH's MPI_Abort returns, and the task may succeed before the launcher acts.
+_FATAL_ABORT = "MPIR_CVAR_COREDUMP_ON_ABORT"
 
 
 def main() -> None:
     plan = Plan.take_from_environment()
     size, rank = len(plan.seats), 0 if len(plan.seats) == 1 else launched_rank(os.environ)
-    reporter = Reporter(plan.secret)
+    reporter = Reporter(plan.secret, os.dup(2))  # A task may close or redirect the original.
     if rank is not None and rank >= size:
         give_up(reporter, Unconnected(rank + 1))
     if rank is not None:  # Before MPI starts, which may open the GPU.
@@ -37,12 +39,10 @@ def main() -> None:
     retired = mmap.mmap(-1, 1)
     if child := os.fork():
         _keep(child, plan, rank, reporter, retired)
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     if plan.program:
         _become(plan.program, rank == 0, reporter)
-    from pilotage.agent.mpi.rank import serve
-
-    serve(plan, reporter, seated=rank is not None)
+    _serve(plan, reporter, seated=rank is not None)
     retired[0] = True
 
 
@@ -101,6 +101,18 @@ def _wait(child: int) -> int:
     return os.waitstatus_to_exitcode(status)
 
 
+def _serve(plan: Plan, reporter: Reporter, *, seated: bool) -> None:
+    try:
+        os.environ[_FATAL_ABORT] = "1"
+        from pilotage.agent.mpi.rank import serve  # This starts MPI.
+
+        del os.environ[_FATAL_ABORT]
+        serve(plan, reporter, seated=seated)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)  # An orderly exit would wait for the other ranks, in MPI_Finalize.
+
+
 def _become(program: Program, first: bool, reporter: Reporter) -> NoReturn:
     argv = program.argv
     try:
@@ -117,7 +129,7 @@ def _become(program: Program, first: bool, reporter: Reporter) -> NoReturn:
         from pilotage.serialization.failures import Failure
 
         if isinstance(error, OSError):
-            error.filename = error.filename and argv[0]
+            error.filename = argv[0]
         give_up(reporter, Raised(Failure.imposed(error)))
 
 

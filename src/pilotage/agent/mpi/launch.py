@@ -25,11 +25,12 @@ _TAIL_BYTES = 2000
 
 
 class Launch:
-    """A context manager, in which the launcher's output goes to two descriptors."""
+    """A context manager, in which the launcher's output goes to two descriptors.
 
-    def __init__(
-        self, plan: Plan, output: tuple[int, int] = (1, 2), cwd: str | None = None
-    ) -> None:
+    Without one for its standard output, that is kept only for ``last_words``.
+    """
+
+    def __init__(self, plan: Plan, output: tuple[int | None, int], cwd: str | None = None) -> None:
         self.plan = plan = plan._replace(secret=os.urandom(16).hex())
         self._launcher = launchers.find_launcher(plan)
         environment = launchers.launch_environment(plan, os.environ)
@@ -105,7 +106,7 @@ class Launch:
 
     def last_words(self) -> str:
         tail = self._tail.decode(errors="replace").strip()
-        return f" The end of the standard error:\n{tail}" if tail else ""
+        return f" The last that was printed:\n{tail}" if tail else ""
 
     def unconnected(self, size: int) -> PilotageError:
         ranks = len(self.plan.seats)
@@ -127,9 +128,11 @@ class Launch:
         if source == self._err:
             data, reports = self._sieve.feed(data)
             self._reports += reports
+        destination = self._destinations[source]
+        if source == self._err or destination is None:
             self._tail = (self._tail + data)[-_TAIL_BYTES:]
-        while data and not self._muted:
-            data = data[os.write(self._destinations[source], data) :]
+        while data and destination is not None and not self._muted:
+            data = data[os.write(destination, data) :]
 
 
 class _Terminated(BaseException):

@@ -20,11 +20,15 @@ _GRACE_SECONDS = 3.0
 
 def main(connection: int, tokens: int, journal: int) -> None:
     """The life of a runner whose commands are MPI programs."""
-    commands.execute = functools.partial(launch_program, Plan.take_from_environment())
+    commands.perform = functools.partial(run_program, Plan.take_from_environment())
     runner_main.main(connection, tokens, journal)
 
 
-def launch_program(plan: Plan, command: commands.Command) -> int:
+def run_program(plan: Plan, command: commands.Command) -> commands.Completed:
+    return commands.complete(functools.partial(_launch, plan), command)
+
+
+def _launch(plan: Plan, command: commands.Command, stdout: int, stderr: int) -> int:
     """The exit code of the first rank to fail, or else the launcher's."""
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
@@ -36,7 +40,7 @@ def launch_program(plan: Plan, command: commands.Command) -> int:
             file.flush()
             input_path = file.name
         plan = plan._replace(program=Program(command.argv, command.expand, input_path))
-        launch = stack.enter_context(Launch(plan, (command.stdout, command.stderr), command.cwd))
+        launch = stack.enter_context(Launch(plan, (stdout, stderr), command.cwd))
         match launch.next_report():
             case Raised(Failure() as failure):
                 raise failure.exception()
@@ -47,6 +51,6 @@ def launch_program(plan: Plan, command: commands.Command) -> int:
                     launch.wait(_GRACE_SECONDS)
                 if code < 0:
                     line = f"pilotage: {plan.name_rank(rank)} {describe_exit(code)}.\n"
-                    os.write(command.stderr, line.encode())
+                    os.write(stderr, line.encode())
                 return code
         return launch.code or 0

@@ -17,12 +17,15 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
+from pilotage import commands
 from pilotage.agent.interpreter import Interpreter
+from pilotage.agent.mpi.joint_run import JointRun
 from pilotage.agent.mpi.keeper import give_up, pin, take_seat
 from pilotage.agent.mpi.plan import SPENT, Plan
 from pilotage.agent.mpi.reports import Finalized, Raised, Reporter, Started, Unconnected
 from pilotage.agent.mpi.team import Team
 from pilotage.agent.runner_main import READY
+from pilotage.errors import PilotageError
 from pilotage.processes.framing import BlockingChannel
 from pilotage.serialization.failures import Failure, Outcome
 from pilotage.serialization.functions import Function
@@ -69,8 +72,8 @@ def _fetch_descriptors(address: str) -> _Descriptors:
         try:
             connection.connect(address)
         except OSError as error:
-            raise SystemExit(
-                f"pilotage: rank {MPI.COMM_WORLD.rank} was not started on the node reserved for it "
+            raise PilotageError(
+                f"Rank {MPI.COMM_WORLD.rank} was not started on the node reserved for it "
                 f"({error}). Set the site's mpi_launcher to one that takes a list of hosts."
             ) from None
         BlockingChannel(connection).receive(fds)
@@ -79,13 +82,13 @@ def _fetch_descriptors(address: str) -> _Descriptors:
 
 class _Rank:
     def __init__(self, plan: Plan, fds: _Descriptors | None) -> None:
-        self._plan = plan
         self._fds = fds
-        self._reporter = Reporter(plan.secret)
+        self._reporter = Reporter(plan.secret, os.dup(2))
         self._team = team = Team()
         self._slot = {**plan.seats[team.rank].context, "rank": team.rank, "size": team.size}
         note = f"Raised by {plan.name_rank(team.rank)}."
         self._interpreter = Interpreter(keep_results=team.rank == 0, note=note)
+        self._joint_run = commands.perform = JointRun(team, plan)
         self._fresh = True
 
     def serve(self) -> None:
@@ -94,7 +97,8 @@ class _Rank:
 
     def _obey(self, order: Any) -> bool:
         if isinstance(order, list):  # The world has been given other cores.
-            pin(order[self._team.rank])
+            pin(order[self._team.rank].cpus)
+            self._joint_run.seats = tuple(order)
         elif order:
             self._run_batch(*order)
         return order is not None
@@ -122,7 +126,8 @@ class _Rank:
                 give_up(self._reporter, Raised(outcome))
             if MPI.Is_finalized():
                 give_up(self._reporter, Finalized(team.rank, outcome))
-            team.meet()
+            if failure := self._joint_run.end_task():
+                give_up(self._reporter, Raised(failure))
             outcomes.append(outcome)
             vote = team.highest(
                 _Vote.END_WORLD if team.is_soiled() else self._vote(outcomes, numbers)

@@ -57,11 +57,11 @@ Report = Started | Raised | Finalized | Died | Unconnected
 
 
 class Reporter:
-    """A rank's end. It keeps a descriptor of its own, whatever a task does to standard error."""
+    """A rank's end."""
 
-    def __init__(self, secret: str) -> None:
+    def __init__(self, secret: str, fd: int) -> None:
         self._secret = secret.encode()
-        self._fd = os.dup(2)
+        self._fd = fd
 
     def send(self, report: Report) -> None:
         sender = os.urandom(4).hex().encode()

@@ -32,22 +32,47 @@ def poll(done: Callable[[], object]) -> None:
 class Team:
     def __init__(self) -> None:
         self._world = MPI.COMM_WORLD
-        self.comm = pkl5.Intracomm(self._world.Dup())
-        self.rank, self.size = self.comm.rank, self.comm.size
+        self._comm = self._world.Dup()
+        self.rank, self.size = self._comm.rank, self._comm.size
         self._votes = array("i", [0])
         self._tasks = 0
+        self._unreceived: list[MPI.Request] = []
 
     def meet(self) -> None:
-        poll(self.comm.Ibarrier().Test)
+        poll(self._comm.Ibarrier().Test)
+
+    def post(self, message: object, rank: int) -> None:
+        """Send a message that the rank may take during this task, or else at its end."""
+        self._unreceived.append(self._comm.issend(message, rank))
+
+    def take(self) -> Any:
+        """Wait for a message that was posted to this rank."""
+        poll(self._comm.Iprobe)
+        return self._comm.recv()
+
+    def end_task(self, on_message: Callable[[Any], None]) -> None:
+        """Wait for every rank to have finished, and for every message to have been taken."""
+
+        def wait_for(done: Callable[[], bool]) -> None:
+            def step() -> bool:
+                while self._comm.Iprobe():
+                    on_message(self._comm.recv())
+                return done()
+
+            poll(step)
+
+        while self._unreceived:
+            wait_for(self._unreceived.pop().Test)
+        wait_for(self._comm.Ibarrier().Test)
 
     def share(self, message: object) -> Any:
         """Rank 0's message."""
         self.meet()
-        return self.comm.bcast(message)
+        return pkl5.Intracomm(self._comm).bcast(message)  # It copies no large buffer.
 
     def highest(self, vote: int) -> int:
         self._votes[0] = vote
-        poll(self.comm.Iallreduce(MPI.IN_PLACE, self._votes, MPI.MAX).Test)
+        poll(self._comm.Iallreduce(MPI.IN_PLACE, self._votes, MPI.MAX).Test)
         return self._votes[0]
 
     def is_soiled(self) -> bool:

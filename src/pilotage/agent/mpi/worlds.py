@@ -85,16 +85,16 @@ class World(_Launching):
     """Its process is the conductor, and its channel leads to rank 0."""
 
     def __init__(self, node: LocalNode, key: Hashable, job: Job, plan: Plan) -> None:
-        self._cpus = [seat.cpus for seat in plan.seats]
+        self._seats = plan.seats
         # Other slots' GPUs go to tasks for which nobody would think to retire this world.
         self._spent = bool(job.shares and job.request.need.gpus)
         self._verdicts = tempfile.TemporaryFile()  # noqa: SIM115  Closed when the conductor exits.
         super().__init__(node, key, job, plan)
 
     def move_to(self, plan: Plan) -> None:
-        if self._cpus != (cpus := [seat.cpus for seat in plan.seats]):
-            self._cpus = cpus
-            self._channel.send(cpus)
+        if self._seats != plan.seats:
+            self._seats = plan.seats
+            self._channel.send(list(plan.seats))
 
     def _launch(self, variables: dict[str, str | None], fds: tuple[int, ...]) -> Child:
         fds = (*fds, self._verdicts.fileno())

@@ -1,0 +1,65 @@
+"""``pilotage.run`` inside a function on several ranks: rank 0 launches, and all get the result."""
+
+import shlex
+
+from pilotage.agent.mpi.plan import Plan
+from pilotage.agent.mpi.team import Team
+from pilotage.commands import Command, Completed
+from pilotage.errors import PilotageError
+from pilotage.serialization.failures import Failure
+
+_RULE = (
+    "In a task with mpi_ranks, pilotage.run launches one MPI program, which rank 0 chooses. "
+    "For a command of one rank's own, use subprocess."
+)
+
+
+class JointRun:
+    """Rank 0 posts each result to the others, who need not ask for it. Those that do, say so."""
+
+    def __init__(self, team: Team, plan: Plan) -> None:
+        self._team = team
+        self._plan = plan
+        self.seats = plan.seats
+        self._calls = 0
+
+    def __call__(self, command: Command) -> Completed:
+        self._calls += 1
+        if self._team.rank == 0:
+            argv, result = command.argv, self._launch(command)
+            for rank in range(1, self._team.size):
+                self._team.post((argv, result), rank)
+        else:
+            self._team.post((self._team.rank, self._calls), 0)
+            argv, result = self._team.take()
+        if argv != command.argv:
+            raise PilotageError(
+                f"Rank 0 ran `{shlex.join(argv)}`, and rank {self._team.rank} asked for "
+                f"`{shlex.join(command.argv)}`. {_RULE}"
+            )
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def end_task(self) -> Failure | None:
+        """Wait for the other ranks, unless one waits for a launch that will now never come."""
+        try:
+            self._team.end_task(self._check)
+        except PilotageError as error:
+            return Failure.imposed(error)
+        self._calls = 0
+        return None
+
+    def _launch(self, command: Command) -> Completed | Exception:
+        from pilotage.agent.mpi.programs import run_program  # Few functions need it.
+
+        try:
+            return run_program(self._plan._replace(seats=self.seats), command)
+        except Exception as error:
+            return error
+
+    def _check(self, message: tuple[int, int]) -> None:
+        if self._team.rank == 0 and message[1] > self._calls:
+            raise PilotageError(
+                f"Rank {message[0]} called pilotage.run, and rank 0 returned without. {_RULE}"
+            )
