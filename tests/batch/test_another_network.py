@@ -63,7 +63,7 @@ def test_tasks_cross_the_link_and_a_pilot_that_is_cut_off_leaves(site, tmp_path)
 
 
 def test_a_dask_graph_crosses_the_link(site):
-    with pilotage.Session({"sites": {"far": site}}) as session:
+    with pilotage.Session({"sites": {"far": site | {"interface": DRIVER}}}) as session:
         session.submit_pilot("far", cores=2)
         client = session.dask_client()
         total = dask.delayed(sum)([dask.delayed(abs)(-n) for n in range(20)])

@@ -197,6 +197,15 @@ def test_an_agent_tries_each_address(stand_in, tmp_path, reachable):
                 pilot.wait(PATIENCE)
 
 
+def test_a_job_left_by_an_earlier_session_cannot_join_the_next(stand_in, tmp_path):
+    with session_on("lsf", tmp_path) as session:
+        session.submit_pilot("hpc", cores=64)
+    with session_on("lsf", tmp_path) as session:
+        pilot = session.submit_pilot("hpc", cores=64)
+        late = subprocess.run([tmp_path / "pilot.0000.sh"], capture_output=True, timeout=PATIENCE)
+        assert b"could not reach the driver" in late.stderr and pilot.state == "queued"
+
+
 def test_the_key_is_in_no_script_or_argument(stand_in, tmp_path):
     with session_on("lsf", tmp_path) as session:
         session.submit_pilot("hpc", cores=64)

@@ -10,7 +10,7 @@ import click
 from pilotage.config.pilots import PilotSpec
 from pilotage.config.settings import Settings, load_settings
 from pilotage.config.sites import Site
-from pilotage.driver.directory import pilot_file_name, runs_folder
+from pilotage.driver.directory import runs_folder, unused_log
 from pilotage.errors import SubmitError
 from pilotage.sites.batch import BatchDispatcher
 from pilotage.sites.catalog import dispatcher_for
@@ -33,14 +33,13 @@ def command(config: str | None) -> None:
     if not settings.pilots:
         click.echo("The configuration lists no [[pilots]]. Here is a plain one for each site.\n")
     refused = False
-    for pilot_id, number, spec, remark in _pilots(settings):
+    for pilot_id, spec, remark in _pilots(settings):
         members = settings.members(spec.site)
         refusals = 0
         for site in members:
             through = f" (through {spec.site})" if site.name != spec.site else ""
             click.echo(f"# ---- {pilot_id} at {site.name}{through}{remark}")
-            log = Path(settings.directory or runs_folder() / "RUN")
-            log /= pilot_file_name(number, pilot_id, "log")
+            log = unused_log(Path(settings.directory or runs_folder() / "RUN"), pilot_id)
             try:
                 click.echo(os.fsencode(_describe(site, pilot_id, spec, log)))
             except SubmitError as error:
@@ -51,18 +50,17 @@ def command(config: str | None) -> None:
         raise SystemExit(1)
 
 
-def _pilots(settings: Settings) -> Iterator[tuple[str, int, PilotSpec, str]]:
-    """The first pilot of each entry, with its id, its number and a word on the others."""
-    number = unnamed = 0
+def _pilots(settings: Settings) -> Iterator[tuple[str, PilotSpec, str]]:
+    """The first pilot of each entry, with its id and a word on the others."""
+    unnamed = 0
     for template in settings.pilots:
         remark = f", and {template.count - 1} more like it" if template.count > 1 else ""
         if template.max_count:
             remark += f", up to {template.max_count} on demand"
-        yield template.id or f"pilot.{unnamed:04d}", number, template.spec, remark
-        number += template.count
+        yield template.id or f"pilot.{unnamed:04d}", template.spec, remark
         unnamed += 0 if template.id else template.count
     for site in () if settings.pilots else settings.configured_sites():
-        yield "pilot.0000", 0, PilotSpec(site.name), ""
+        yield "pilot.0000", PilotSpec(site.name), ""
 
 
 def _describe(site: Site, pilot_id: str, spec: PilotSpec, log: Path) -> str:

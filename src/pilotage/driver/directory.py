@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import re
 import shutil
@@ -42,9 +43,6 @@ class RunDirectory:
                     f"Another session is using {self.path}. Close it, or set another directory."
                 ) from None
 
-    def pilot_file(self, number: int, pilot_id: str, suffix: str) -> Path:
-        return self.path / pilot_file_name(number, pilot_id, suffix)
-
     def close(self, *, clean: bool) -> None:
         with contextlib.suppress(OSError):  # A fork of this process may share the lock.
             fcntl.flock(self._lock, fcntl.LOCK_UN)
@@ -53,9 +51,15 @@ class RunDirectory:
             shutil.rmtree(self.path, ignore_errors=True)
 
 
-def pilot_file_name(number: int, pilot_id: str, suffix: str) -> str:
+def unused_log(folder: Path, pilot_id: str) -> Path:
+    """A path for a pilot's log, after which its other files are named.
+
+    An earlier session's files are left alone. If that was killed, it may still have a job in the
+    queue, which must not find a new ticket and join as another pilot.
+    """
     safe = re.sub(r"[^A-Za-z0-9_.-]", "_", pilot_id)
-    return f"{safe}.{suffix}" if safe == pilot_id else f"{safe}+{number}.{suffix}"
+    stems = itertools.chain([safe], (f"{safe}+{number}" for number in itertools.count(2)))
+    return next(log for stem in stems if not os.path.lexists(log := folder / f"{stem}.log"))
 
 
 def write_private(path: Path, data: bytes) -> None:

@@ -14,7 +14,7 @@ import msgspec
 
 from pilotage.config.pilots import PilotSpec
 from pilotage.config.sites import Site
-from pilotage.driver.directory import describe_log, write_private
+from pilotage.driver.directory import describe_log, unused_log, write_private
 from pilotage.engine import ClusterEngine, Ticket
 from pilotage.errors import ConfigError, SubmitError
 from pilotage.scheduling.pilots import FINAL, PilotRecord, PilotState
@@ -132,7 +132,7 @@ class Jobs:
         self, pilot: PilotRecord, spec: PilotSpec, site: Site, contact: dict[str, Any]
     ) -> None:
         dispatcher = self.dispatchers[site.name]
-        log = self._fleet.directory.pilot_file(pilot.number, pilot.id, "log")
+        log = unused_log(self._fleet.directory.path, pilot.id)
         pilot.spec = spec
         try:
             files = PilotJob.beside(log, pilot.id, spec, site, os.getcwd())
