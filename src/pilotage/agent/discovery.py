@@ -4,8 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from pilotage.agent.environment import visible_id
-from pilotage.agent.gpus import Gpus, Query, describe, find_gpus
+from pilotage.agent.gpus import Gpus, Query, describe, find_gpus, visible_id
 from pilotage.config.expressions import FrozenAd
 from pilotage.config.pilots import PilotSpec
 from pilotage.config.requests import GPUS
@@ -37,6 +36,8 @@ def discover(pilot_id: str, node: str, spec: PilotSpec, *, quick: bool = False) 
     amounts: dict[str, float] = {"Memory": memory, "Disk": shutil.disk_usage(os.curdir).free}
     units, offline = {}, {}
     for tag, quantity in survey.quantities.items():
+        if not quantity and tag.lower() == GPUS.lower():
+            quantity = ()  # With the tag and no ids, tasks are shown none of the machine's.
         if not isinstance(quantity, tuple):
             amounts[tag] = quantity
             continue
@@ -84,7 +85,7 @@ class _Survey:
         }
         if GPUS.lower() not in map(str.lower, self.quantities):
             ids = self._discover_gpus(Query())
-            if ids or spec.gpus == 0:  # With the tag and no ids, tasks are shown none.
+            if ids or spec.gpus == 0:
                 self.quantities[GPUS] = ids
 
     def _take_inventory(self, tag: str) -> Quantity:

@@ -2,7 +2,7 @@
 
 import re
 
-from pilotage.agent.gpus import CUDA_VARIABLE
+from pilotage.agent.gpus import CUDA_VARIABLE, visible_id
 from pilotage.config.requests import GPUS, Request
 from pilotage.config.resource_config import Resource, Variable
 from pilotage.matching.inventory import Inventory
@@ -47,11 +47,6 @@ def unit_variables(inventory: Inventory, tag: str, ids: tuple[str, ...]) -> dict
             variables[inventory.gpu_variable] = ",".join(map(visible_id, ids)) or none
         variables |= inventory.gpu_settings
     return variables | {f"_CONDOR_Assigned{tag}": ",".join(ids) or None}
-
-
-def visible_id(id: str) -> str:
-    """A GPU's id as CUDA knows it: ``CUDA1`` is ``1``, and the others are unchanged."""
-    return re.sub(r"^CUDA(?=\d+$)", "", id, flags=re.IGNORECASE)
 
 
 def _spell(variable: Variable, id: str) -> str:

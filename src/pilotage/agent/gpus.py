@@ -58,8 +58,8 @@ def find_gpus(query: Query, *, ask_nvml: bool = True) -> Gpus:
     if not installed and _is_amd(env):
         return Gpus([*map(Gpu, _amd_ids(env))], ROCR_VARIABLE, _only(ROCR_VARIABLE))
     others = {name: value for name, value in _only(CUDA_VARIABLE).items() if name in env}
-    if CUDA_VARIABLE in env:
-        return Gpus(list(_granted(_ids(env[CUDA_VARIABLE]), installed)), settings=others)
+    if (granted := env.get(CUDA_VARIABLE, env.get("_CONDOR_AssignedGPUs"))) is not None:
+        return Gpus(list(_granted(_ids(granted), installed)), settings=others)
     if any(
         parts is not None for _, parts in installed
     ):  # Indices mean little once a GPU is partitioned.
@@ -85,12 +85,17 @@ def describe(devices: list[Gpu]) -> FrozenAd:
     return tuple((name, write_scalar(value)) for name, value in ad.items())
 
 
+def visible_id(id: str) -> str:
+    """A GPU's id as CUDA knows it: ``CUDA1`` is ``1``, and the others are unchanged."""
+    return re.sub(r"^CUDA(?=\d+$)", "", id, flags=re.IGNORECASE)
+
+
 def _only(variable: str) -> dict[str, str | None]:
     return dict.fromkeys(name for name in _FILTERS if name != variable)
 
 
 def _ids(text: str) -> list[str]:
-    ids = (id.strip() for id in text.split(","))
+    ids = (visible_id(id.strip()) for id in text.split(","))
     return list(dict.fromkeys(itertools.takewhile(_VALID_ID.fullmatch, ids)))
 
 

@@ -19,6 +19,7 @@ _DIRECTIVE = re.compile(r"(use|include|if|elif|else|endif|error|warning)\b(?!\s*
 #: A macro that has no other inside it.
 _MACRO = re.compile(r"(?<!\$)\$(\w*)\(([^()$]*)\)")
 _BEFORE_COMMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|(?!\s#).)*""")
+_GPUS = re.compile(r"(?:^|[\s,])gpus\b\s*(?:\((.*?)\))?", re.I)
 _DOLLAR = "\0"
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False, "": False}
 #: HTCondor fills these in on each node. This file is read once, where the session runs.
@@ -38,6 +39,18 @@ class Setting(NamedTuple):
     text: str
     #: The file, line and column of its value.
     place: str
+    #: Why it is not known whether the ``if`` around it holds.
+    doubt: str = ""
+
+
+_UNSET = Setting("", "", "")
+
+
+class _If(NamedTuple):
+    #: Whether the present branch counts, and whether any has so far.
+    counts: bool = False
+    taken: bool = False
+    doubt: str = ""
 
 
 class Macros:
@@ -45,9 +58,11 @@ class Macros:
 
     def __init__(self, path: Path) -> None:
         #: By lower-case name. The last definition counts.
-        self.settings: dict[str, Setting] = {}
+        self.settings = {"islinux": Setting("IsLinux", "true", "")}
         self._expanded: dict[str, str] = {}
         self._includes = 0
+        self._reading: list[Path] = []
+        self._ifs: list[_If] = []
         self._read(path)
 
     def value(self, name: str) -> str:
@@ -60,7 +75,9 @@ class Macros:
         if len(within) > MAX_DEPTH:
             raise ConfigError(f"macros may be nested {MAX_DEPTH} deep at most.")
         if key not in self._expanded:
-            text = self.settings[key].text if key in self.settings else ""
+            _, text, _, doubt = self.settings.get(key, _UNSET)
+            if doubt:
+                raise ConfigError(f"{name} depends on a condition that cannot be judged: {doubt}")
             self._expanded[key] = self._expand(text, (*within, name))
         return self._expanded[key]
 
@@ -102,74 +119,95 @@ class Macros:
         return self._value(name, within) or default
 
     def _read(self, path: Path) -> None:
-        #: For each open ``if``: whether this branch counts, and whether any has.
-        branches: list[tuple[bool, bool]] = []
+        outer, self._ifs = self._ifs, []
+        self._reading.append(path.resolve())
         lines = enumerate(re.split(r"\r\n?|\n", _read_text(path)), 1)
         for number, line in _joined(lines):
             text = line.strip()
-            column = len(line) - len(line.lstrip()) + 1
-            live = all(counts for counts, _ in branches)
+            setting = None if _DIRECTIVE.match(text) else _SETTING.fullmatch(text)
+            offset = setting.start(3) if setting else text.find(" ") + 1
+            place = f"{path}, line {number}, column {line.index(text) + offset + 1}"
             try:
-                if directive := _DIRECTIVE.fullmatch(text):
-                    word, rest = directive[1].lower(), _without_comment(directive[2])
-                    if word in ("if", "elif", "else", "endif"):
-                        self._branch(word, rest, branches)
-                    elif live:
-                        self._obey(word, rest, path, f"{path}, line {number}, column {column}")
-                elif found := _SETTING.fullmatch(text):
-                    name, sign, value = found.groups()
-                    column += found.start(3)
+                if setting:
+                    name, sign, value = setting.groups()
                     value = _until(f"@{value}", lines) if sign == "@=" else _without_comment(value)
-                    if live:
-                        self._define(name, value, f"{path}, line {number}, column {column}")
-                elif live and not re.fullmatch(r"\[.*\]", text):  # HTCondor skips [headings] too.
-                    column += len(re.split(r"(?<=\s)(?=\S)", text)[0])
-                    raise ConfigError(f"expected NAME = value, not {text[:60]!r}.")
+                    self._define(name, value, place)
+                else:
+                    self._obey(text, path, place)
             except ConfigError as error:
-                raise ConfigError(f"{path}, line {number}, column {column}: {error}") from None
-        if branches:
+                raise ConfigError(f"{place}: {error}") from None
+        if self._ifs:
             raise ConfigError(f"{path}: an 'if' has no 'endif'.")
+        self._reading.pop()
+        self._ifs = outer
+
+    @property
+    def _skipping(self) -> bool:
+        return not all(block.counts for block in self._ifs)
+
+    @property
+    def _doubt(self) -> str:
+        return next((block.doubt for block in self._ifs if block.doubt), "")
 
     def _define(self, name: str, text: str, place: str) -> None:
+        if self._skipping:
+            return
         name = re.sub(r"^STARTD\.", "", name, flags=re.I)
         earlier = self.settings.get(name.lower(), Setting(name, "", place))
-        # In its own definition, a macro stands for what it was before.
-        itself = re.compile(rf"\$\({re.escape(name)}(?::([^()]*))?\)", re.I)
-        _check_length(len(itself.findall(text)) * len(earlier.text))
-        text = itself.sub(lambda macro: earlier.text or macro[1] or "", text)
-        self.settings[name.lower()] = Setting(earlier.name, text, place)
+        doubt = self._doubt
+        if f"$({name.lower()}" in text.lower():  # There, it stands for what it was before.
+            itself = re.compile(rf"\$\({re.escape(name)}(?::([^()]*))?\)", re.I)
+            _check_length(len(itself.findall(text)) * len(earlier.text))
+            text = itself.sub(lambda macro: earlier.text or macro[1] or "", text)
+            doubt = doubt or earlier.doubt
+        self.settings[name.lower()] = Setting(earlier.name, text, place, doubt)
         self._expanded.clear()
 
-    def _obey(self, word: str, rest: str, path: Path, place: str) -> None:
+    def _obey(self, text: str, path: Path, place: str) -> None:
+        directive = _DIRECTIVE.fullmatch(_without_comment(text))
+        word, rest = (directive[1].lower(), directive[2]) if directive else ("", "")
         kind, colon, argument = (part.strip() for part in rest.partition(":"))
-        if not colon:
-            raise ConfigError(f"expected a colon, as in 'use feature : gpus', after {word!r}.")
-        if word == "error":
-            raise ConfigError(argument)
-        if word == "include":
+        if word in ("if", "elif", "else", "endif"):
+            self._branch(word, rest)
+        elif self._skipping or re.fullmatch(r"\[.*\]", text):  # HTCondor skips [headings] too.
+            return
+        elif not colon:
+            raise ConfigError(f"expected NAME = value, or 'use feature : gpus', not {text[:60]!r}.")
+        elif word == "use" and kind.lower() == "feature" and (gpus := _GPUS.search(argument)):
+            for name, value in _GPU_FEATURE.items():
+                self._define(name, value.replace("-properties", gpus[1] or "-properties"), place)
+        elif word == "include":
             self._include(kind.lower(), path.parent / self._expand(argument))
-        gpus = re.search(r"(?:^|[\s,])gpus\b\s*(?:\((.*?)\))?", argument, re.I)
-        if word == "use" and kind.lower() == "feature" and gpus:
-            for name, text in _GPU_FEATURE.items():
-                self._define(name, text.replace("-properties", gpus[1] or "-properties"), place)
+        elif word == "error" and not self._doubt:
+            raise ConfigError(argument)
 
     def _include(self, kind: str, path: Path) -> None:
+        if self._doubt:
+            raise ConfigError(f"this depends on a condition that cannot be judged: {self._doubt}")
         if kind not in ("", "ifexist") or path.name.endswith("|"):
             raise ConfigError("a command cannot be included. Put its output in a file.")
+        if path.resolve() in self._reading:
+            raise ConfigError(f"the inclusion of {path} is circular.")
         self._includes += 1
         if self._includes > MAX_INCLUDES:
-            raise ConfigError(f"more than {MAX_INCLUDES} files are included. Is one circular?")
+            raise ConfigError(f"at most {MAX_INCLUDES} files may be included.")
         if path.exists() or not kind:
             self._read(path)
 
-    def _branch(self, word: str, condition: str, branches: list[tuple[bool, bool]]) -> None:
-        if word != "if" and not branches:
+    def _branch(self, word: str, condition: str) -> None:
+        if word != "if" and not self._ifs:
             raise ConfigError(f"this {word!r} has no 'if'.")
-        taken = word != "if" and branches.pop()[1]
-        if word != "endif":
-            live = not taken and all(counts for counts, _ in branches)
-            counts = live and (word == "else" or self._holds(condition))
-            branches.append((counts, taken or counts))
+        if len(self._ifs) > MAX_DEPTH:
+            raise ConfigError(f"conditions may be nested {MAX_DEPTH} deep at most.")
+        _, taken, doubt = _If() if word == "if" else self._ifs.pop()
+        if word == "endif":
+            return
+        counts = not (taken or self._skipping)
+        try:
+            counts = counts and (word == "else" or self._holds(condition))
+            self._ifs.append(_If(counts, taken or counts, doubt))
+        except ConfigError as error:  # It may well guard nothing that anyone will ask for.
+            self._ifs.append(_If(True, False, str(error)))
 
     def _holds(self, condition: str) -> bool:
         if negated := re.fullmatch(r"!\s*([^!]*)", condition):
@@ -177,7 +215,7 @@ class Macros:
         if defined := re.fullmatch(r"defined\b\s*(.*)", condition, re.I):
             if "$" in defined[1]:
                 return bool(self._expand(defined[1]).strip())
-            return bool(self.settings.get(defined[1].lower(), Setting("", "", "")).text)
+            return bool(self.settings.get(defined[1].lower(), _UNSET).text)
         if version := re.match(r"version\s*([<>=!])", condition, re.I):
             return version[1] in ">!"  # As for the newest HTCondor.
         text = self._expand(condition).strip()

@@ -22,8 +22,8 @@ _KINDS = {
     "ENVIRONMENT_VALUE_FOR_UnAssigned": "unassigned",
 }
 _NAMES = "MACHINE_RESOURCE_NAMES"
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_ARITHMETIC = re.compile(r"[-+*/%().\d\s]*[-+*/%(][-+*/%().\d\s]*|\w+\(.*\)|.*\s[-+*/?]\s.*")
+_NUMBER = r"[-+]?(?:\d++\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_ARITHMETIC = re.compile(r"[.\d\s]*+[-+*/%(][-+*/%().\d\s]*+|\w+\(.*\)|.*\s[-+*/?]\s.*")
 _AMBIGUOUS = re.compile(rf"[1-9]\d{{0,2}}([, ]\d{{3}})+|{_NUMBER}(\s+[a-z/]+|[kmgt]i?b?)", re.I)
 #: ``NAME``, or ``NAME=/regex/replacement/`` with any mark in place of the slashes.
 _VARIABLE = re.compile(

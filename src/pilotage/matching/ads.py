@@ -83,7 +83,13 @@ def ads_of_gpus(slot: Slot, around: Ad) -> dict[str, Ad]:
     key, inventory = GPUS.lower(), slot.inventory
     ids = (UNNAMED,) if slot.amounts.get(key) else slot.units.get(key, ())
     published = inventory.reported + inventory.attributes
-    return {id: Ad(_unit_entries(published, True, id), around) for id in ids}
+    ads = {}
+    for id in ids:
+        own = _unit_entries(published, True, id)
+        # The flat spelling reads this GPU's value too, even where the GPUs differ.
+        flat = _entries({f"CUDA{name}": entry for name, entry in own.values()})
+        ads[id] = Ad(flat | own, around)
+    return ads
 
 
 @functools.lru_cache(1024)
@@ -106,7 +112,7 @@ def _unit_attributes(published: FrozenAd, tag: str, ids: tuple[str, ...]) -> dic
         shared = all(
             key in unit and entry_text(unit[key][1]) == entry_text(entry) for unit in units
         )
-        if shared and key != "id" and not _COMMON_PREFIX.match(name):
+        if shared and key != "id":
             own[f"{tag}_{name}"] = entry
     return own
 
@@ -118,16 +124,12 @@ def _unit_entries(published: FrozenAd, is_gpu: bool, id: str) -> Entries:
     prefix = flat_prefix(id).lower()
     common = _nested(entries, "common")
     own = _nested(entries, prefix)
-    for key, (name, entry) in entries.items():
+    for key, (name, entry) in entries.items() if is_gpu else ():
         if key.startswith(prefix) and key[len(prefix) :][:1].isalpha():
             own[name[len(prefix) :]] = entry
-        elif is_gpu and (found := _COMMON_PREFIX.match(name)):
+        elif found := _COMMON_PREFIX.match(name):
             common[name[found.end() :]] = entry
-    properties = _entries({"Id": id}) | _entries(common) | _entries(own)
-    if not is_gpu:
-        return properties
-    # The flat spelling reads this GPU's value too, even where the GPUs differ.
-    return _entries({f"CUDA{name}": entry for name, entry in properties.values()}) | properties
+    return _entries({"Id": id}) | _entries(common) | _entries(own)
 
 
 def _nested(entries: Entries, key: str) -> dict[str, Value]:

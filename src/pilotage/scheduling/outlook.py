@@ -33,7 +33,8 @@ class Outlook:
         """Expect other pilots of this kind to have what this one reported."""
         slots = [slot for node in pilot.nodes.values() for slot in slots_of(node.inventory)]
         seconds = min(pilot.lifetime, pilot.spec.walltime or math.inf)
-        self._kinds[pilot.spec] = Offer(None, "requestable", pilot.spec, slots, seconds)
+        for spec in pilot.spec, pilot.kind:
+            self._kinds[spec] = Offer(None, "requestable", spec, slots, seconds)
 
     def offer_of_kind(self, spec: PilotSpec) -> Offer:
         unreported = Offer(None, "requestable", spec, (), spec.walltime or math.inf)
