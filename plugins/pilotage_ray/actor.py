@@ -11,35 +11,10 @@ import ray
 
 from pilotage.agent.agent import Agent
 from pilotage.agent.startup import Startup
-from pilotage.engine import Ticket
+from pilotage.engine import Outbox, Ticket
 from pilotage.processes.channel import Channel
 from pilotage.serialization.buffers import from_frames, to_frames
 from pilotage_ray.job import JOB_SOCKET
-
-
-class Outbox:
-    """The agent's end of the link."""
-
-    def __init__(self) -> None:
-        self._unsent: list[Any] = []
-        self._closed = False
-        self._wake = asyncio.Event()
-
-    def send(self, message: Any) -> None:
-        if not self._closed:
-            self._unsent.append(message)
-            self._wake.set()
-
-    def close(self) -> None:
-        self._closed = True
-        self._wake.set()
-
-    async def take(self) -> tuple[list[Any], bool]:
-        """All that has gathered, and whether that is the last of it."""
-        await self._wake.wait()
-        self._wake.clear()
-        messages, self._unsent = self._unsent, []
-        return messages, self._closed
 
 
 class AgentActor:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from pilotage.engine import Peer
+from pilotage.engine import Outbox, Peer
 from pilotage.serialization.buffers import LARGE, from_frames, to_frames
 
 if TYPE_CHECKING:
@@ -40,28 +40,17 @@ class Store:
         self._references.clear()
 
 
-class ActorLink:
+class ActorLink(Outbox):
     """One call is in flight each way, and carries all the messages that have gathered.
 
     That keeps them in order, and an actor takes as long over a large call as over a small one.
     """
 
     def __init__(self, cluster: "Cluster", actor: Any, store: Store) -> None:
+        super().__init__()
         self._cluster = cluster
         self._actor = actor
         self._store = store
-        self._unsent: list[Any] = []
-        self._closing = False
-        self._wake = asyncio.Event()
-
-    def send(self, message: Any) -> None:
-        if not self._closing:
-            self._unsent.append(message)
-            self._wake.set()
-
-    def close(self) -> None:
-        self._closing = True
-        self._wake.set()
 
     async def serve(self, peer: Peer) -> str | None:
         """Deliver messages until the link ends. If it broke, say how. The caller tells ``peer``."""
@@ -70,7 +59,7 @@ class ActorLink:
         except Exception as error:
             return describe_failure(error)
         finally:
-            self._closing = True
+            self.close()
         return None
 
     async def _read(self, peer: Peer) -> None:
@@ -84,22 +73,21 @@ class ActorLink:
             del large  # Or the object store would hold a large result until the next message.
 
     async def _write(self) -> None:
-        while self._unsent or not self._closing:
-            await self._wake.wait()
-            self._wake.clear()
-            if self._unsent:
-                await self._deliver()
+        last = False
+        while not last:
+            last = await self._deliver()
         await self._cluster.call(self._actor.hang_up)
         await asyncio.sleep(_CLOSE_SECONDS)
 
-    async def _deliver(self) -> None:
-        messages, self._unsent = self._unsent, []
+    async def _deliver(self) -> bool:
+        messages, last = await self.take()
         data, *large = to_frames(messages)
         parts = [
             bytes(each) if len(each) < LARGE else await self._store.reference(each)
             for each in large
         ]
         await self._cluster.call(self._actor.deliver, data, parts)
+        return last
 
 
 async def while_ray_lasts(cluster: "Cluster", *work: Awaitable[Any]) -> None:

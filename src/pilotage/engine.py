@@ -4,6 +4,7 @@ Engines are found by entry point, in the group ``pilotage.engines``. Everything 
 ``Engine.serve`` and ``Engine.dask_client`` is called on an event loop, and must not block it.
 """
 
+import asyncio
 import importlib.util
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -39,6 +40,31 @@ class Peer(Protocol):
 
     def link_ended(self, reason: str) -> None:
         """Called once, last, whichever end closed the link."""
+
+
+class Outbox:
+    """A ``Link`` whose messages gather until the engine is ready to carry them."""
+
+    def __init__(self) -> None:
+        self._unsent: list[Any] = []
+        self._closed = False
+        self._wake = asyncio.Event()
+
+    def send(self, message: Any) -> None:
+        if not self._closed:
+            self._unsent.append(message)
+            self._wake.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+
+    async def take(self) -> tuple[list[Any], bool]:
+        """All that has gathered, and whether that is the last of it."""
+        await self._wake.wait()
+        self._wake.clear()
+        messages, self._unsent = self._unsent, []
+        return messages, self._closed
 
 
 Accept = Callable[[Link], Peer]
