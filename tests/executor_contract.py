@@ -263,6 +263,15 @@ def test_context_and_variables(ex):
     assert gather([ex.submit(os.getenv, "COLOUR") for _ in range(8)]) == [None] * 8
 
 
+def test_a_task_that_restores_its_environment_leaves_no_stale_id(ex):
+    def restore_and_look():
+        os.environ.update(dict(os.environ))
+        return pilotage.run(["printenv", "PILOTAGE_TASK_ID"]).stdout.strip()
+
+    futures = [ex.submit(restore_and_look) for _ in range(6)]
+    assert gather(futures) == [future.task_id for future in futures]
+
+
 def test_options_beat_needs(ex):
     @pilotage.needs(cores=2)
     def cores():

@@ -121,3 +121,19 @@ def test_a_driver_with_many_open_files(tmp_path):
             print(ex.submit(abs, -1).result())
     """
     assert run_script(tmp_path, source) == ("1\n", "")
+
+
+def test_submit_in_a_fork_of_the_driver_is_refused(tmp_path):
+    source = """
+        import os, pilotage
+        with pilotage.Executor(1) as ex:
+            if os.fork() == 0:
+                try:
+                    ex.submit(int)
+                except RuntimeError as error:
+                    print(error, flush=True)
+                os._exit(0)
+            os.wait()
+            print(ex.submit(int).result())
+    """
+    assert run_script(tmp_path, source)[0].endswith("in a forked process\n0\n")

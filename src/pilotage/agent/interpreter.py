@@ -32,16 +32,19 @@ class _TaskIdVariables:
     def __init__(self) -> None:
         self._python_copy: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
         self._entries = []
+        self._value = b""
         for name in self._NAMES:
             entry = ctypes.create_string_buffer(name + b"=", 64)
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(entry))  # It must outlast the interpreter.
-            _libc.putenv(entry)
             self._entries.append((name, name + b"=", entry))
 
     def set(self, number: int) -> None:
-        value = b"task.%06d" % number
+        last, value = self._value, b"task.%06d" % number
+        self._value = value
         for name, prefix, entry in self._entries:
             entry.value = prefix + value
+            if self._python_copy.get(name) is not last:  # At first, or after a task has set it.
+                _libc.putenv(entry)
             self._python_copy[name] = value
 
 

@@ -11,10 +11,12 @@ import contextlib
 import itertools
 import logging
 import math
+import os
 import pickle
 import threading
 import time
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
@@ -39,6 +41,17 @@ logger = logging.getLogger("pilotage")
 #: How long ``cancel`` waits for an agent to give back a task that was sent ahead.
 _RECALL_SECONDS = 2.0
 
+_in_this_process: "weakref.WeakSet[Coordinator]" = weakref.WeakSet()
+
+
+def _close_after_fork() -> None:
+    """A fork has none of a session's threads, so a task submitted there would wait for ever."""
+    for coordinator in _in_this_process:
+        coordinator.closed = True
+
+
+os.register_at_fork(after_in_child=_close_after_fork)
+
 
 class Coordinator:
     def __init__(self, thread: LoopThread, unmatched_timeout: float) -> None:
@@ -51,6 +64,7 @@ class Coordinator:
         #: The futures that have no outcome yet, by task number.
         self.pending: dict[int, Future[Any]] = {}
         self.closed = False
+        _in_this_process.add(self)
         self._inbox: deque[Task] = deque()
         self._lock = threading.RLock()
         self._stepped = threading.Condition(self._lock)
@@ -68,7 +82,7 @@ class Coordinator:
         if self.closed:
             self.pending.pop(task.number, None)
             future._settle_cancelled()
-            raise RuntimeError("cannot schedule new futures after shutdown")
+            raise RuntimeError("cannot schedule new futures after shutdown, or in a forked process")
 
     def refuse(self, future: Future[Any], error: Exception) -> None:
         """Fail a task that could not even be sent."""
