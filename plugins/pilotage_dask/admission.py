@@ -18,6 +18,9 @@ from pilotage.matching.inventory import Inventory
 from pilotage.matching.match import match
 from pilotage.matching.slots import Lease, Slot, slots_of
 
+#: Lower goes first: Dask's priority, then the order of arrival.
+Turn = tuple[Any, ...]
+
 
 def could_serve(need: Need, slot: Slot, seconds_left: float) -> bool:
     """Whether this one slot could hold all of a call, once it is empty."""
@@ -48,7 +51,7 @@ class Ticket:
         self.need = need
         #: The task is its call and nothing else, so sending it before there is room gains nothing.
         self.bare = bare
-        self.turn: tuple[Any, ...] | None = None
+        self.turn: Turn | None = None
         self.node: _Node | None = None
         self.lease: Lease | None = None
 
@@ -96,7 +99,7 @@ class _Node:
 class Admission:
     def __init__(self) -> None:
         self._nodes: dict[str, _Node] = {}
-        self._queues: dict[Need, list[tuple[tuple[Any, ...], Ticket]]] = {}
+        self._queues: dict[Need, list[tuple[Turn, Ticket]]] = {}
         self._tiebreak = itertools.count()
         #: How many tasks are held, by need.
         self.held: Counter[Need] = Counter()
@@ -134,17 +137,16 @@ class Admission:
             for ticket in list(node.ahead):
                 if lease := node.room_for(ticket.need, now):
                     node.seat(ticket, lease)
-        needs = set(self._queues)
-        nodes = [node for node in self._nodes.values() if is_open(node.name)] if needs else []
-        while needs := needs & self._queues.keys():
-            ticket = min(map(self._first, needs), key=lambda ticket: ticket.turn or ())
-            place = self._best_room(ticket.need, nodes, now) or self._ahead(ticket, nodes, now)
-            if place is None:
-                needs.remove(ticket.need)
-                continue
-            self.remove(ticket)
-            place[0].seat(ticket, place[1])
-            yield ticket, place[0].name
+        firsts = sorted(map(self._first, self._queues))
+        nodes = [node for node in self._nodes.values() if is_open(node.name)] if firsts else []
+        while firsts:
+            _, ticket = heapq.heappop(firsts)
+            if place := self._best_room(ticket.need, nodes, now) or self._ahead(ticket, nodes, now):
+                self.remove(ticket)
+                place[0].seat(ticket, place[1])
+                yield ticket, place[0].name
+                if ticket.need in self._queues:
+                    heapq.heappush(firsts, self._first(ticket.need))
 
     def is_better_elsewhere(self, need: Need, name: str, now: float) -> bool:
         """Whether a call that waits on this node should leave it."""
@@ -172,11 +174,11 @@ class Admission:
             slot.release(lease)
         return +waiting
 
-    def _first(self, need: Need) -> Ticket:
+    def _first(self, need: Need) -> tuple[Turn, Ticket]:
         queue = self._queues[need]
         while queue[0][1].turn is not queue[0][0]:  # It has left, and perhaps come back.
             heapq.heappop(queue)
-        return queue[0][1]
+        return queue[0]
 
     def _best_room(
         self, need: Need, nodes: Iterable[_Node], now: float
@@ -199,7 +201,7 @@ class Admission:
             nodes = [node for node in nodes if len(node.ahead) < node.offer.inventory.cores]
         elif need.cores_per_rank * need.ranks > 1 and len(self._queues) > 1:
             # Narrow tasks would starve it here. An agent holds cores back for it.
-            nodes = [node for node in nodes if all(each.need != need for each in node.ahead)]
+            nodes = [node for node in nodes if not any(each.bare for each in node.ahead)]
         else:
             return None
         return (min(nodes, key=lambda node: len(node.ahead)), None) if nodes else None

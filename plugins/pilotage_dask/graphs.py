@@ -52,7 +52,9 @@ class _Search:
         if isinstance(value, GraphNode):
             return self._in_node(value)
         # A class that is an argument is more likely a type than something to call.
-        return self._in_callable(value) if callable(value) and kind is not type else value
+        return (
+            self._in_callable(value) if callable(value) and not isinstance(value, type) else value
+        )
 
     def _in_items(self, items: Sequence[Any]) -> Any:
         new = None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -22,6 +23,7 @@ from distributed.scheduler import TaskState
 from distributed.shuffle._core import P2PBarrierTask
 from distributed.threadpoolexecutor import ThreadPoolExecutor
 from distributed.threadpoolexecutor import thread_state as _pool_thread
+from distributed.worker_state_machine import UnpauseEvent
 
 __all__ = ["DataNode", "GraphNode", "NestedContainer", "Task"]
 
@@ -88,6 +90,12 @@ class RejoinAwareThreadPoolExecutor(ThreadPoolExecutor):
 def claim_status(worker: Worker, status: str, why: str) -> None:
     """Have the scheduler treat a worker as if it had this status. It goes on moving data."""
     worker.batched_send({"op": "worker-status-change", "status": status, "stimulus_id": why})
+
+
+def offer_all_ready_tasks(worker: Worker) -> None:
+    """Have ``execute`` called for every ready task from now on, however busy the threads are."""
+    worker.state.nthreads = sys.maxsize
+    worker.handle_stimulus(UnpauseEvent(stimulus_id="pilotage"))
 
 
 def live_clients() -> Iterable[Client]:

@@ -1,5 +1,6 @@
 """Which calls in a Dask task have a request: from annotations, rules and ``needs``. No I/O."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,20 +15,23 @@ from pilotage.config.requests import (
     refuse_loose_ends,
 )
 from pilotage.config.rules import Rules
+from pilotage.serialization.functions import name_of
 from pilotage_dask.calls import PlacedCall
 from pilotage_dask.graphs import substitute
 from pilotage_dask.internals import GraphNode, NestedContainer, Task, with_parts
 
 #: Annotations that Dask acts on itself. They do not make a call a placed one.
 _DASKS_OWN = frozenset({"priority", "retries", "resources"})
+_NEEDS_A_WORKER = re.compile(r"distributed\.|dask\..*shuffle")
 
 
 class Marked(msgspec.Struct):
     """A task whose functions with a request have been replaced by ``PlacedCall``s."""
 
     node: GraphNode
-    #: That of the first such function, which decides where the task goes.
-    request: Request
+    #: That of the first such function, which decides where the task goes. ``None`` if the task
+    #: only holds the function as a value, for others to call.
+    request: Request | None
     #: Whether the task is that one call and nothing else.
     bare: bool
 
@@ -78,11 +82,18 @@ def mark(
         return place(function, attached) if attached else None
 
     new = substitute(node, choose)
-    if not isinstance(new, Task):  # A function that is only a value, which nothing here calls.
-        return None
+    if not isinstance(new, Task):
+        return Marked(new, None, bare=False) if requests else None
     # An annotation is about the task, so it serves the task's own function if no rule has.
-    if annotated and not requests and not isinstance(new, NestedContainer):
+    if annotated and not requests and _can_leave_its_worker(new):
         new = with_parts(new, place(new.func, {}), new.args, new.kwargs)
     if not requests:
         return None
     return Marked(new, requests[0], bare=isinstance(new.func, PlacedCall))
+
+
+def _can_leave_its_worker(task: Task) -> bool:
+    """Not so a mere list of results, or a step of a shuffle, which talks to its worker."""
+    names: list[str] = []
+    substitute(task, lambda function: names.append(name_of(function)))
+    return not (isinstance(task, NestedContainer) or any(map(_NEEDS_A_WORKER.match, names)))

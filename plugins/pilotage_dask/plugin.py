@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import cloudpickle
 import dask
 from dask.typing import Key
-from distributed import Scheduler, SchedulerPlugin, Security
+from distributed import Scheduler, SchedulerPlugin, Security, Status
 from msgspec.structs import replace
 
 from pilotage.config.pilots import PilotSpec, PilotTemplate
@@ -82,11 +82,11 @@ class PilotPlugin(SchedulerPlugin):
     def transition(self, key: Key, start: str, finish: str, *args: Any, **facts: Any) -> None:
         if key in self._steering.tasks:
             self._steering.transition(key, start, finish)
-            if start == "processing":
-                for token in self._forwarded.pop(key, ()):
-                    self._post(self._bridge.abandon, token)
-        if start == "processing" and "startstops" in facts:
-            self._record(key, finish, facts)
+        if start == "processing":
+            for token in self._forwarded.pop(key, ()):
+                self._post(self._bridge.abandon, token)
+            if "startstops" in facts:
+                self._record(key, finish, facts)
         elif finish == "forgotten" and key in self._handover.parked:
             self._handover.forget(key)
 
@@ -208,7 +208,7 @@ class PilotPlugin(SchedulerPlugin):
         plain += bool(needs & admission.forwarded)  # Somebody has to make the calls.
         if plain:
             waiting[PLAIN.need] += plain - usage.idle_threads(scheduler, self._cores)
-        if plain and not scheduler.workers and not self._expects_other_workers:
+        if plain and self._lacks_workers():
             needs.add(PLAIN.need)
         ran, self._ran = self._ran, []
         starting = (node for node in self._cores if not scheduler.resources.get(node))
@@ -228,9 +228,14 @@ class PilotPlugin(SchedulerPlugin):
 
     def _stranded(self, need: Need) -> Iterable[Any]:
         scheduler = self._scheduler
-        if need == PLAIN.need and not scheduler.workers and not self._expects_other_workers:
+        if need == PLAIN.need and self._lacks_workers():
             return [ts.key for ts in (*scheduler.queued, *scheduler.unrunnable)]
         return self._steering.admission.keys_held(need)
+
+    def _lacks_workers(self) -> bool:
+        statuses = (ws.status for ws in self._scheduler.workers.values())
+        leaving = all(status is Status.closing_gracefully for status in statuses)
+        return leaving and not self._expects_other_workers
 
     def _record(self, key: Key, finish: str, facts: dict[str, Any]) -> None:
         ws = self._scheduler.workers.get(facts.get("worker", ""))
@@ -248,6 +253,7 @@ class PilotPlugin(SchedulerPlugin):
         key: Any = call.key
         token, tokens = object(), self._forwarded.setdefault(key, set())
         tokens.add(token)
+        self._steering.note_forwarded(key)
         try:
             return pack(await self._ask(self._bridge.run(token, call)))
         finally:

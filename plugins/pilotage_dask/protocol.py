@@ -93,6 +93,8 @@ class Retire(Struct):
 
 class Ready(Struct):
     pid: int
+    #: Where it spills to.
+    folder: str
 
 
 class Unreachable(Struct):

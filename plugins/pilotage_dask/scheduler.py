@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from distributed import Client, Scheduler
+from distributed import Client, Scheduler, Status
 from distributed.protocol.pickle import dumps
 from distributed.utils import LoopRunner, silence_logging_cmgr
 
@@ -36,7 +36,7 @@ def scheduler_of(session: Session) -> "OwnScheduler":
         if session._coordinator.closed:
             raise RuntimeError("The session is closed.")
         for observer in session._coordinator.observers:
-            if isinstance(observer, OwnScheduler):
+            if isinstance(observer, OwnScheduler) and observer.scheduler.status is Status.running:
                 return observer
         return OwnScheduler(session, new_key())
 

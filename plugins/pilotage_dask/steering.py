@@ -98,6 +98,11 @@ class Steering:
             self.tasks[key].started = True
             self._stalled.pop(key, None)
 
+    def note_forwarded(self, key: Key) -> None:
+        """Nothing says when a forwarded call starts, so it must be taken to have."""
+        if key in self.tasks:
+            self.tasks[key].started = True
+
     def calls_to_move(self) -> Iterable[tuple[str, Key]]:
         """Calls that wait on one node while another has room. Of each need, one at a time."""
         now, moved = time.monotonic(), set()
@@ -136,7 +141,9 @@ class Steering:
         if annotations:
             annotated = annotated_keywords(annotations, self._resources_of(ts))
         marked = mark(ts.run_spec, self._rules, annotated, annotations, self._next_number)
-        if marked is None:
+        if marked:
+            ts.run_spec = marked.node
+        if marked is None or marked.request is None:
             if ts.resource_restrictions and self._resources_of(ts):
                 ts.resource_restrictions = None  # It makes no call that could use them.
             return None
@@ -145,7 +152,6 @@ class Steering:
                 "An actor lives in a Dask worker, so it cannot have a request. Submit it without "
                 "one, or submit its work as functions."
             )
-        ts.run_spec = marked.node
         if ts.priority and "priority" not in annotations:
             ts.priority = ts.priority[0] - marked.request.priority, *ts.priority[1:]
         return _Steered(ts, marked.request, marked.bare)

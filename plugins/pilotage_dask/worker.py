@@ -24,7 +24,11 @@ from pilotage.serialization.failures import Outcome
 from pilotage_dask import calls, protocol
 from pilotage_dask.addresses import LOOPBACK
 from pilotage_dask.handover import write_values
-from pilotage_dask.internals import RejoinAwareThreadPoolExecutor, claim_status
+from pilotage_dask.internals import (
+    RejoinAwareThreadPoolExecutor,
+    claim_status,
+    offer_all_ready_tasks,
+)
 from pilotage_dask.worker_leases import WorkerLeases
 
 #: After waiting this long for a core, a task asks whether a worker elsewhere is idle.
@@ -101,9 +105,8 @@ class PilotWorker(Worker):
                 self._calls.pop(id)[1].set_result(message)
             case protocol.Retire():
                 self._retiring = asyncio.create_task(self._retire())
-                self._claim_true_status()
-                for key in self._unstarted:
-                    self._leases.dismiss(key)
+                self._turn_tasks_away()
+                offer_all_ready_tasks(self)
 
     async def _await_lease(self, key: Key) -> bool:
         """``False`` if the task had better go back to the scheduler."""
@@ -114,7 +117,9 @@ class PilotWorker(Worker):
         while not granted.done():
             await asyncio.wait([granted], timeout=_PATIENCE_SECONDS)
             if not granted.done() and await self._is_better_off_elsewhere(key):
-                self._starve()
+                # The request for a lease stays with the agent, and its grant ends the pause.
+                self._starved = True
+                self._turn_tasks_away()
         self._unstarted.discard(key)
         if granted.result() and (self._retiring or self._is_cancelled(key)):
             self._leases.give_up(key)
@@ -127,9 +132,7 @@ class PilotWorker(Worker):
             return bool(idle) and self._leases.is_waiting(key)
         return False
 
-    def _starve(self) -> None:
-        # The request for a lease stays with the agent, and its grant ends the pause.
-        self._starved = True
+    def _turn_tasks_away(self) -> None:
         self._claim_true_status()
         for key in self._unstarted:
             self._leases.dismiss(key)

@@ -49,7 +49,7 @@ async def _serve(connection: socket.socket) -> None:
         except Exception as error:
             channel.send(Unreachable(str(error)))
             os._exit(1)
-        worker.agent.send(Ready(os.getpid()))
+        worker.agent.send(Ready(os.getpid(), worker.local_directory))
         await worker.finished()
         os._exit(0)  # Without waiting for threads that are still inside tasks.
 

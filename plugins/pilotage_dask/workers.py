@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import shutil
 import socket
 from collections.abc import Callable
 
@@ -50,6 +51,7 @@ class Workers:
                 self._order = None
                 for worker in self._workers:
                     worker.process.kill()
+                    worker.remove_folder()  # Now, as the agent may be stopped before it has gone.
             case protocol.Move(key):
                 for worker in self._workers:
                     worker.give_back(lambda call: call.key == key)
@@ -97,7 +99,7 @@ class _Worker:
         self._workers = workers
         self._node = node = workers.agent.node
         self._on_exit = on_exit
-        self._excuse = ""
+        self._excuse = self._folder = ""
         self._numbers = itertools.count()
         self._claims: dict[int, Claim] = {}
         self._leases: dict[int, Lease] = {}
@@ -129,6 +131,10 @@ class _Worker:
             if chosen(call.order):
                 call.give_back()
 
+    def remove_folder(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
     def retire(self) -> None:
         self._channel.read_pending()
         if self.pid:
@@ -148,8 +154,8 @@ class _Worker:
                 call.start()
             case protocol.Abandon(id) if id in self._calls:
                 self._calls[id].abandon()
-            case protocol.Ready(pid):
-                self.pid = pid
+            case protocol.Ready(pid, folder):
+                self.pid, self._folder = pid, folder
                 self._node.fence.track(pid, frozenset(self._node.cpus), lambda: True)
             case protocol.Unreachable(reason):
                 self._excuse = reason
@@ -172,6 +178,7 @@ class _Worker:
         self._channel.read_pending()
         self._channel.close()
         self._node.fence.forget(self.pid)
+        self.remove_folder()
         # Letting go of one thing may grant another of these claims.
         while self._claims:
             self._node.leases.withdraw(self._claims.popitem()[1])

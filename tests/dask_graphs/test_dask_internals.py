@@ -34,6 +34,7 @@ SOURCES = {
     "distributed:Scheduler.start_unsafe": "handshake_overrides",
     "distributed:Worker._send_worker_status_change": '"worker-status-change"',
     "distributed:Worker.execute": '"ThreadPoolExecutor" in',
+    "distributed.worker_state_machine:WorkerState._ensure_computing": "< self.nthreads",
     "distributed.core:Server.__init__": "_ongoing_background_tasks",
     "distributed.threadpoolexecutor:rejoin": ".submit(",
     "distributed.threadpoolexecutor:secede": "thread_state.proceed = False",

@@ -50,14 +50,16 @@ def test_a_call_leaves_a_gpu_that_an_executor_holds(session, tmp_path):
 
 
 def test_a_draining_pilot_finishes_one_task_and_hands_on_the_rest(session, tmp_path):
-    first, client, gate = session.submit_pilot(cores=1), session.dask_client(), Gate(tmp_path)
+    with dask.config.set({"distributed.scheduler.work-stealing": False}):
+        first, client, gate = session.submit_pilot(cores=1), session.dask_client(), Gate(tmp_path)
     made, given = client.submit(steps.noted, tmp_path / "log", 1), client.scatter("given")
     wait(made)
     running = client.submit(gate)
     gate.wait_for(1)
     queued = [client.submit(where, pure=False) for _ in range(10)]
-    first.drain()
+    until(lambda: sum(map(len, client.processing().values())) > 1)
     second = session.submit_pilot(cores=1)
+    first.drain()
     assert set(gather(queued)) == {second.id}
     gate.open()
     until(lambda: first.state == "done")
@@ -115,11 +117,13 @@ def test_a_dead_worker_is_replaced_and_a_client_can_restart(session):
     session.submit_pilot(cores=1)
     client = session.dask_client()
     pids = [client.submit(os.getpid, pure=False).result(PATIENCE)]
+    [folder] = client.run(lambda dask_worker: dask_worker.local_directory).values()
     os.kill(pids[0], signal.SIGKILL)
     pids.append(client.submit(os.getpid, pure=False).result(PATIENCE))
     client.restart(timeout=PATIENCE)
     pids.append(client.submit(os.getpid, pure=False).result(PATIENCE))
     assert len(set(pids)) == 3
+    assert not os.path.exists(folder)
 
 
 def test_a_plain_graph_with_no_pilots_left_fails(session):
@@ -151,3 +155,21 @@ def test_ranks_that_span_slots_are_served_by_the_session(session):
     session.submit_pilot(cores=2, static_slots=2)
     with dask.annotate(mpi_ranks=2):
         assert session.dask_client().submit(steps.on_ranks, 4).result(PATIENCE) == 8
+
+
+def test_the_scheduler_listens_on_the_interface_of_a_later_site():
+    sites = {"far": {"dispatcher": "local", "interface": "127.0.0.2"}}
+    with pilotage.Session({"sites": sites}) as session:
+        client = session.dask_client()
+        session.submit_pilot("far", cores=1)
+        assert client.submit(where).result(PATIENCE) == session.pilots[0].id
+        [joined_by] = client.run(lambda dask_worker: dask_worker.scheduler.address).values()
+        assert joined_by.startswith("tls://127.0.0.2:")
+
+
+def test_a_pilot_whose_workers_cannot_start_fails_with_the_cause(session):
+    with dask.config.set({"distributed.worker.preload": ["raise ValueError('broken')\n"]}):
+        client = session.dask_client()
+    session.submit_pilot(cores=1)
+    with pytest.raises(pilotage.UnmatchedError, match=r"workers .* do not start.*broken"):
+        client.submit(abs, 1).result(PATIENCE)

@@ -262,6 +262,16 @@ def test_a_function_that_leaves_the_graph_is_plain_again(client):
     assert client.submit(lambda f: f, steps.on_gpu).result(PATIENCE)(1) == 1
 
 
+def test_a_function_that_is_a_value_in_the_graph_is_placed_when_called(client):
+    function = dask.delayed(steps.on_gpu, name="the-function")
+    assert dask.delayed(steps.call)(function, 0).compute(optimize_graph=False) == 3
+
+
+def test_resources_for_a_whole_graph_leave_its_shuffle_on_the_workers(client):
+    shuffled = frame().shuffle("a", shuffle_method="p2p")
+    assert len(client.compute(shuffled, resources={"Licences": 1}).result(PATIENCE)) == 8
+
+
 def test_a_coroutine_can_have_a_request(client):
     async def later():
         return steps.gpu_number()
