@@ -2,35 +2,23 @@
 
 import asyncio
 import contextlib
-from typing import Any
 
 from distributed.comm import Comm, CommClosedError
 from distributed.protocol import to_serialize
 
-from pilotage.engine import Peer
+from pilotage.engine import Outbox, Peer
 from pilotage.serialization.buffers import from_frames, to_frames
 
 _CLOSE_SECONDS = 5
 
 
-class CommLink:
+class CommLink(Outbox):
     """Each write carries all the messages that have gathered since the last one."""
 
     def __init__(self, comm: Comm) -> None:
+        super().__init__()
         self._comm = comm
-        self._unsent: list[Any] = []
-        self._closing = False
-        self._wake = asyncio.Event()
         self._writer = asyncio.create_task(self._write())
-
-    def send(self, message: Any) -> None:
-        if not self._closing:
-            self._unsent.append(message)
-            self._wake.set()
-
-    def close(self) -> None:
-        self._closing = True
-        self._wake.set()
 
     async def serve(self, peer: Peer) -> None:
         """Deliver messages until the link ends."""
@@ -42,7 +30,7 @@ class CommLink:
         except CommClosedError as error:
             reason = f"the link was lost ({error})"
         finally:
-            self._closing = True
+            self.close()
             self._writer.cancel()
             self._comm.abort()
             peer.link_ended(reason)
@@ -50,16 +38,16 @@ class CommLink:
     async def _write(self) -> None:
         try:
             with contextlib.suppress(CommClosedError, TimeoutError):
-                while self._unsent or not self._closing:
-                    await self._wake.wait()
-                    self._wake.clear()
-                    if self._unsent:
-                        await self._comm.write(self._take_frames())
+                last = False
+                while not last:
+                    last = await self._write_gathered()
                 await asyncio.wait_for(self._comm.close(), _CLOSE_SECONDS)
         finally:
             self._comm.abort()
 
-    def _take_frames(self) -> list[Any]:
-        messages, self._unsent = self._unsent, []
-        data, *large = to_frames(messages)
-        return [data, *map(to_serialize, large)]
+    async def _write_gathered(self) -> bool:
+        messages, last = await self.take()
+        if messages:
+            data, *large = to_frames(messages)
+            await self._comm.write([data, *map(to_serialize, large)])
+        return last
