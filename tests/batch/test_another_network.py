@@ -47,7 +47,7 @@ def test_tasks_cross_the_link_and_a_pilot_that_is_cut_off_leaves(site, tmp_path)
         dask.config.set({"distributed.comm.timeouts.tcp": "11s"}),
         pilotage.Session({"sites": {"far": site}}) as session,
     ):
-        session.submit_pilot("far", cores=1)
+        session.submit_pilot("far", cores=1, walltime="10m")
         ex = session.executor()
         assert set(ex.submit(psutil.net_if_addrs).result(PATIENCE)) == {"lo", "far"}
         assert ex.submit(bytes, data).result(PATIENCE) == data
@@ -64,7 +64,7 @@ def test_tasks_cross_the_link_and_a_pilot_that_is_cut_off_leaves(site, tmp_path)
 
 def test_a_dask_graph_crosses_the_link(site):
     with pilotage.Session({"sites": {"far": site | {"interface": DRIVER}}}) as session:
-        session.submit_pilot("far", cores=2)
+        session.submit_pilot("far", cores=2, walltime="10m")
         client = session.dask_client()
         total = dask.delayed(sum)([dask.delayed(abs)(-n) for n in range(20)])
         assert client.compute(total).result(PATIENCE) == 190
@@ -72,6 +72,6 @@ def test_a_dask_graph_crosses_the_link(site):
 
 def test_the_wrong_interface_is_reported(site):
     with pilotage.Session({"sites": {"far": site | {"interface": UNROUTED}}}) as session:
-        pilot = session.submit_pilot("far", cores=1)
+        pilot = session.submit_pilot("far", cores=1, walltime="10m")
         with pytest.raises(pilotage.PilotFailedError, match=f"(?s)interface.*{UNROUTED}"):
             pilot.wait(PATIENCE)

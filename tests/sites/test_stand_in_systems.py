@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import stat
@@ -108,8 +109,8 @@ def test_failed_queries_end_nothing_and_a_forgotten_job_is_final(stand_in, monke
         stand_in.fault("down")
         until(lambda: "not responding" in str(wide.explain()))
         with monkeypatch.context() as patch:
-            stand_in.fault("slow")
             patch.setattr(batch, "COMMAND_SECONDS", 0.2)
+            stand_in.fault("slow")
             until(lambda: "did not answer" in str(wide.explain()))
         assert (active.state, queued.state) == ("active", "queued")
 
@@ -283,7 +284,8 @@ def test_check_reports_each_site(stand_in, tmp_path):
 def test_the_dispatchers_example(stand_in, tmp_path, monkeypatch, taker):
     if taker == "local":
         (stand_in.folder / "bsub").unlink()
-    monkeypatch.setenv("PATH", f"{stand_in.folder}:/bin")
+    (stand_in.folder / "date").symlink_to(shutil.which("date"))
+    monkeypatch.setenv("PATH", str(stand_in.folder))  # So that no real system gets the job.
     example = Path(__file__).parents[2] / "examples" / "dispatchers.py"
     out, _ = run_script(tmp_path, example.read_text())
     assert f"{taker} took the job, and counted 12 events" in out

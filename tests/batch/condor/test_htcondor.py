@@ -59,11 +59,13 @@ class TestCondorGToSlurm(BatchContract):
     def test_tasks_run_in_the_job_with_what_it_was_granted(self, tmp_path, monkeypatch):
         super().test_tasks_run_in_the_job_with_what_it_was_granted("csh", tmp_path, monkeypatch)
 
-    def test_a_pilot_has_two_nodes(self):
-        with self.session() as session:
+    def test_options_cross_the_gateway_unchanged(self):
+        claims = "rusage[sd1=2:sd2=1]"  # As LSF would get them.
+        with self.session(submit_args=[f"batch_extra_submit_args = --comment={claims}"]) as session:
             pilot = session.submit_pilot("hpc", nodes=2, cores=2)
             pilot.wait(PATIENCE)
             assert [ad["Cpus"] for ad in pilot.ads()] == [2, 2]
+            assert lines_of("squeue", "-h", "-t", "running", "-o", "%k") == [claims]
 
 
 def test_condor_g_reaches_another_pool():
