@@ -6,13 +6,16 @@ export PATH := $(BIN):$(PATH)
 # Every pilot starts Python afresh, which is slow without cached byte-code.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-ray test-batch soak lint bench
+.PHONY: demo test test-open-mpi test-ray test-batch soak lint bench
 
 demo: $(VENV)/core
 	pilotage demo
 
 test: $(VENV)/test
 	pytest $(ARGS)
+
+test-open-mpi: $(VENV)/test
+	tests/mpi/on-open-mpi $(VENV)/open-mpi $(ARGS)
 
 test-ray: $(VENV)/test
 	tests/isolated pytest tests/ray_engine $(ARGS)
