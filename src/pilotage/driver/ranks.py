@@ -8,12 +8,13 @@ waits inside MPI spins.
 import asyncio
 import atexit
 import contextlib
+import ctypes
 import os
 import signal
 import socket
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec.structs import replace
@@ -189,4 +190,7 @@ def _serve_and_exit(comm: "MPI.Intracomm") -> NoReturn:
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # The launcher ends the other ranks.
-    os._exit(0)  # SystemExit would run the script's ``finally`` blocks and exit handlers.
+    # SystemExit would run the script's ``finally`` blocks and exit handlers. ``os._exit`` would
+    # skip the C handler in which MPICH takes its leave, and Hydra would kill rank 0.
+    exit_from_c: Callable[[int], NoReturn] = ctypes.PyDLL(None).exit
+    exit_from_c(0)
