@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from pilotage.agent.mpi.launchers import Kind, launch_environment, launch_options
 from pilotage.agent.mpi.plan import Plan, Seat
 from pilotage.agent.mpi.reports import Raised, Reporter, Sieve
+from pilotage.matching.node_names import node_order
 from pilotage.processes.launched import without_launcher_variables
 from pilotage.processes.segments import remove_abandoned_segments
 
@@ -85,3 +86,7 @@ def test_only_abandoned_segments_of_mpi_are_removed():
             assert len(os.listdir(folder)) == 4
             remove_abandoned_segments(0, folder)
             assert sorted(os.listdir(folder)) == ["mpich_shm_held", "other"]
+
+
+def test_nodes_are_ordered_as_slurm_orders_them():
+    assert sorted(["n10", "r1n20", "n2", "a9"], key=node_order) == ["a9", "n2", "n10", "r1n20"]

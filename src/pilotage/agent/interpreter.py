@@ -64,7 +64,9 @@ class Interpreter:
         sys.modules["__main__"] = pickler.script_module
         task_context.current = self._context
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
+            # A line at a time, under PYTHONUNBUFFERED too, since other tasks share the pipe.
+            sys.stdout.reconfigure(line_buffering=True, write_through=False)
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
 
     def prepare(
         self, slot: dict[str, Any], folder: str, path: tuple[str, ...], argv: tuple[str, ...]

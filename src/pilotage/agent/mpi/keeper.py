@@ -14,8 +14,9 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pilotage.agent.mpi.plan import Plan, Program, Seat
-from pilotage.agent.mpi.reports import Died, Report, Reporter, Unconnected
+from pilotage.agent.mpi.plan import SLURM_NODE, Plan, Program, Seat
+from pilotage.agent.mpi.reports import Died, Raised, Report, Reporter, Unconnected
+from pilotage.errors import PilotageError
 from pilotage.processes.launched import launched_rank
 from pilotage.processes.warden import FROZEN_SECONDS, die_with_parent
 
@@ -32,6 +33,7 @@ def main() -> None:
     if rank is not None and rank >= size:
         give_up(reporter, Unconnected(rank + 1))
     if rank is not None:  # Before MPI starts, which may open the GPU.
+        _check_node(plan, rank, reporter)
         take_seat(plan.seats[rank])
     elif plan.program:
         give_up(reporter, Unconnected(1))
@@ -68,6 +70,22 @@ def give_up(reporter: Reporter, report: Report) -> NoReturn:
     reporter.send(report)
     time.sleep(_LINGER_SECONDS)
     os._exit(1)
+
+
+def _fail(reporter: Reporter, error: Exception) -> NoReturn:
+    from pilotage.serialization.failures import Failure  # Too slow to import for every rank.
+
+    give_up(reporter, Raised(Failure.imposed(error)))
+
+
+def _check_node(plan: Plan, rank: int, reporter: Reporter) -> None:
+    reserved = plan.seats[rank].node
+    if len(plan.hosts()) > 1 and (node := os.getenv(SLURM_NODE, reserved)) != reserved:
+        said = (
+            f"The launcher started rank {rank} on {node}, but its cores are on {reserved}. "
+            "Set the site's mpi_launcher to srun, with its --mpi option."
+        )
+        _fail(reporter, PilotageError(said))
 
 
 def _keep(
@@ -125,12 +143,9 @@ def _become(program: Program, first: bool, reporter: Reporter) -> NoReturn:
             signal.signal(number, signal.SIG_DFL)
         os.execvp(argv[0], argv)
     except (OSError, ValueError) as error:
-        from pilotage.agent.mpi.reports import Raised
-        from pilotage.serialization.failures import Failure
-
         if isinstance(error, OSError):
             error.filename = argv[0]
-        give_up(reporter, Raised(Failure.imposed(error)))
+        _fail(reporter, error)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pilotage.agent.mpi.plan import Plan
+from pilotage.agent.mpi.plan import SLURM_NODE, Plan
 from pilotage.errors import PilotageError
 from pilotage.processes.launched import without_launcher_variables
 
@@ -71,6 +71,8 @@ def launch_environment(plan: Plan, inherited: Mapping[str, str]) -> dict[str, st
     if "SLURM_JOB_ID" in inherited:
         settings["SLURM_OVERLAP"] = "1"
     kept = without_launcher_variables(inherited)
+    if len(plan.hosts()) > 1:
+        kept.pop(SLURM_NODE, None)  # A rank that has it then has its own node's.
     return settings | {name: kept[name] for name in kept if not _OF_THE_STEP.fullmatch(name)}
 
 

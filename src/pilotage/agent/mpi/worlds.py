@@ -14,6 +14,7 @@ from pilotage.agent.mpi.launch import STOP_SECONDS
 from pilotage.agent.mpi.plan import PLAN_VARIABLE, SPENT, Plan, Seat
 from pilotage.agent.node import LocalNode
 from pilotage.agent.runners import Runner
+from pilotage.matching.node_names import node_order
 from pilotage.processes.family import Child
 from pilotage.serialization.failures import Failure, Outcome
 from pilotage.serialization.functions import name_of
@@ -52,7 +53,9 @@ class Worlds:
         node = self._node
         cores, cpus = node.inventory.cores, len(node.cpus)
         here = node.share(job.request, job.lease)
-        shares = sorted((here, *job.shares), key=lambda s: (s.node != here.node, s.node))
+        shares = sorted(
+            (here, *job.shares), key=lambda s: (s.node != here.node, node_order(s.node))
+        )
         seats = tuple(
             # Pilots that each take part of a host would all pin to its first CPUs.
             Seat(share.node, variables, context, own_cpus if cores == cpus else ())
