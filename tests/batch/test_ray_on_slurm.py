@@ -28,6 +28,11 @@ def test_a_pilot_of_two_nodes_joins_and_runs_tasks_on_both(tmp_path):
     def look():
         return gate() and (pilotage.context().node, os.environ["SLURM_JOB_ID"])
 
+    def nodes_of_ranks():
+        from mpi4py import MPI
+
+        return MPI.COMM_WORLD.allgather(pilotage.context().node)
+
     with pilotage.Session(CONFIG) as session:
         pilot = session.submit_pilot("hpc", nodes=2, cores=1, walltime="10m")
         pilot.wait(PATIENCE)
@@ -35,6 +40,8 @@ def test_a_pilot_of_two_nodes_joins_and_runs_tasks_on_both(tmp_path):
         gate.wait_for(2)
         gate.open()
         assert sorted(gather(futures)) == [("n1", pilot.job_id), ("n2", pilot.job_id)]
+        ranks = session.executor().options(mpi_ranks=2).submit(nodes_of_ranks)
+        assert sorted(ranks.result(PATIENCE)) == ["n1", "n2"]
     until(lambda: not is_queued(pilot.job_id))
 
 
