@@ -30,6 +30,7 @@ from pilotage_dask.eager import call_eagerly, settle
 from pilotage_dask.internals import leave_thread_pool
 from pilotage_dask.protocol import Call
 
+_NO_WORKER = "No worker found", "No global client found"
 _call_ids = itertools.count()
 
 #: In a pilot's worker: the worker, and how it serves a call, told whether more work follows.
@@ -75,6 +76,9 @@ class PlacedCall:
             return payloads.load(outcome)
         if isinstance(error := outcome.exception(), TaskKilledError):
             raise Reschedule  # Dask had let the task go, but may want it again by now.
+        if isinstance(error, ValueError) and str(error).startswith(_NO_WORKER):
+            name = name_of(self.__wrapped__)
+            with_note(error, f"{name} has a request, so it runs outside Dask's worker.")
         raise error
 
     def _describe(self, args: list[Any], kwargs: dict[str, Any]) -> Call:

@@ -17,7 +17,7 @@ from dask.typing import Key
 from pilotage.config.rules import attach_needs
 from pilotage_dask.eager import settle
 from pilotage_dask.graphs import substitute
-from pilotage_dask.internals import GraphNode, Task, unfuse
+from pilotage_dask.internals import DataNode, GraphNode, Task, unfuse
 
 if TYPE_CHECKING:
     from pilotage.executor import Executor
@@ -28,7 +28,7 @@ Entry = tuple[Key, Any, Callable[[Any], Any], Callable[[Any], Any], Callable[[],
 
 def submit_batch(executor: "Executor", batch: Sequence[Entry]) -> concurrent.futures.Future[Any]:
     tasks = [loads(packed) for _, packed, _, loads, _, _ in batch]
-    if not any(_keywords_in(node, executor) for node, _ in tasks):
+    if not any(_keywords_in(node, values, executor) for node, values in tasks):
         return executor.submit(_run_batch, batch)
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
@@ -49,9 +49,14 @@ def submit_batch(executor: "Executor", batch: Sequence[Entry]) -> concurrent.fut
     return future
 
 
-def _keywords_in(node: GraphNode, executor: "Executor") -> dict[str, Any]:
+def _keywords_in(
+    node: GraphNode, values: Mapping[Key, Any], executor: "Executor"
+) -> dict[str, Any]:
+    """Of the functions that a node holds, and of those that it is given as values."""
     found: dict[str, Any] = {}
-    substitute(node, lambda function: found.update(executor.session._rules.keywords_for(function)))
+    given = (values[key] for key in node.dependencies if callable(values[key]))
+    for holder in node, *(DataNode(None, function) for function in given):
+        substitute(holder, lambda each: found.update(executor.session._rules.keywords_for(each)))
     return found
 
 
@@ -61,7 +66,7 @@ def _evaluate(node: Any, values: Mapping[Key, Any], executor: "Executor") -> Any
         return node
     if not isinstance(node, Task):
         return node(values)
-    keywords, parts = _keywords_in(node, executor), unfuse(node)
+    keywords, parts = _keywords_in(node, values, executor), unfuse(node)
     if not (keywords and parts):
         step = attach_needs(functools.partial(_run_step), keywords) if keywords else _run_step
         return executor.submit(step, node, {key: values[key] for key in node.dependencies}).result()

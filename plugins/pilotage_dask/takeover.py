@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distributed import Client
+from distributed.utils import NoOpAwaitable
 
 from pilotage.config.settings import ConfigSource
 from pilotage_dask.cluster import PilotCluster
@@ -14,10 +15,17 @@ from pilotage_dask.cluster import PilotCluster
 _extension = contextlib.ExitStack()
 
 
+class _SharedCluster(PilotCluster):
+    def close(self, timeout: float | None = None) -> Any:
+        """A script that shuts down what it takes for its own cluster may go on to compute more."""
+        return NoOpAwaitable() if self.asynchronous else None
+
+
 @contextlib.contextmanager
 def take_over(config: ConfigSource = None) -> Iterator[None]:
     """Within this, collections compute on the pilots, and a bare ``Client()`` connects to them."""
-    with PilotCluster(config) as cluster, Client(cluster), _bare_clients_use(cluster):
+    cluster = _SharedCluster(config)
+    with cluster.session, Client(cluster), _bare_clients_use(cluster):
         yield
 
 

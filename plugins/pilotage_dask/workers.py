@@ -1,9 +1,11 @@
 """The agent's extension: it keeps Dask workers alive, lends them cores and runs their calls."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 import shutil
+import signal
 import socket
 from collections.abc import Callable
 
@@ -50,8 +52,7 @@ class Workers:
             case protocol.StopWorkers():
                 self._order = None
                 for worker in self._workers:
-                    worker.process.kill()
-                    worker.remove_folder()  # Now, as the agent may be stopped before it has gone.
+                    worker.stop()
             case protocol.Move(key):
                 for worker in self._workers:
                     worker.give_back(lambda call: call.key == key)
@@ -131,7 +132,15 @@ class _Worker:
             if chosen(call.order):
                 call.give_back()
 
-    def remove_folder(self) -> None:
+    def stop(self) -> None:
+        """Leave nothing behind, although the agent may exit before it hears of the worker's end."""
+        self.process.kill()
+        if self.pid:  # Without waiting for the warden, or it might yet miss its folder and say so.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self._remove_folder()
+
+    def _remove_folder(self) -> None:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -178,7 +187,7 @@ class _Worker:
         self._channel.read_pending()
         self._channel.close()
         self._node.fence.forget(self.pid)
-        self.remove_folder()
+        self._remove_folder()
         # Letting go of one thing may grant another of these claims.
         while self._claims:
             self._node.leases.withdraw(self._claims.popitem()[1])

@@ -85,6 +85,8 @@ def test_an_executor_as_the_scheduler_runs_ranks_and_raises_errors(client):
     executor = client.cluster.session.executor()
     blocks = (da.zeros(8, chunks=2) + 1).map_blocks(steps.on_ranks, meta=np.empty(0))
     assert (blocks + 1).sum().compute(scheduler=executor) == 32
+    located = blocks.map_blocks(steps.on_gpu_block, dtype=float)
+    assert located.sum().compute(scheduler=executor) == 24 + 24 + 12
     with pytest.raises(TypeError, match="concatenate"):
         dask.delayed(steps.on_gpu)("text").compute(scheduler=executor)
 
@@ -270,6 +272,22 @@ def test_a_function_that_is_a_value_in_the_graph_is_placed_when_called(client):
 def test_resources_for_a_whole_graph_leave_its_shuffle_on_the_workers(client):
     shuffled = frame().shuffle("a", shuffle_method="p2p")
     assert len(client.compute(shuffled, resources={"Licences": 1}).result(PATIENCE)) == 8
+
+
+def test_needs_on_the_call_of_a_class(client):
+    class Model:
+        @pilotage.needs(gpus=1)
+        def __call__(self):
+            return steps.gpu_number()
+
+    assert client.submit(Model()).result(PATIENCE) == 3
+    with pytest.raises(pilotage.ConfigError, match=r"below @dask\.delayed"):
+        pilotage.needs(gpus=1)(dask.delayed(abs))
+
+
+def test_a_placed_call_that_wants_its_worker_is_told_why_it_has_none(client):
+    with pytest.raises(ValueError, match="runs outside Dask's worker"):
+        submit(client, steps.fibonacci, 2, cores=1).result(PATIENCE)
 
 
 def test_a_coroutine_can_have_a_request(client):

@@ -44,12 +44,14 @@ def test_a_script_gets_its_arguments_its_modules_and_the_pilots(tmp_path):
         with Client(n_workers=5, threads_per_worker=2) as client:
             print(client.submit(gpu).result(), len(client.nthreads()))
         print(dask.delayed(gpu)().compute(), isinstance(dask.delayed(Box)().compute(), Box))
+        Client().shutdown()
+        print(dask.delayed(gpu)().compute())
         left_open = Client()
         sys.exit(7)
     """
     (tmp_path / "code" / "old.py").write_text(textwrap.dedent(script))
     done = run(tmp_path, PILOTAGE, "run", "--config", "site.toml", "code/old.py", "--config", "-h")
-    assert done.stdout == "__main__ ['code/old.py', '--config', '-h'] 3\n3 1\n3 True\n"
+    assert done.stdout == "__main__ ['code/old.py', '--config', '-h'] 3\n3 1\n3 True\n3\n"
     assert done.returncode == 7
     assert done.stderr.startswith("The rule for 'misspelt' matched no function")
     assert done.stderr.count("\n") == 1

@@ -48,6 +48,8 @@ def needs(**request: Any) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         if not callable(function):
             raise ConfigError(f"needs(...) decorates a function, not {function!r}.")
+        if hasattr(type(function), "__dask_graph__"):
+            raise ConfigError("needs(...) must go below @dask.delayed, next to the function.")
 
         # A wrapper, so that one function can be given different needs in different places.
         @functools.wraps(function)
@@ -69,6 +71,8 @@ def needs_of(function: object) -> tuple[tuple[str, Any], ...]:
     found = getattr(function, _NEEDS, None)
     if found is None and isinstance(function, functools.partial):
         return needs_of(function.func)
+    if found is None and callable(function):
+        found = getattr(type(function).__call__, _NEEDS, None)
     return found if isinstance(found, tuple) else ()
 
 
