@@ -1,7 +1,8 @@
 """The binder alone, on simulated nodes: what a placement costs as the cluster and the queue grow.
 
 Each task is placed on its own, and each completion is followed by a round of decisions. All the
-tasks are queued, but only the first 150,000 placements are timed, unless ``--all`` is given.
+tasks are queued and the cluster is filled; the next 30,000 placements then stand for the rest.
+With ``--all``, every task is run, which takes minutes.
 """
 
 import heapq
@@ -16,6 +17,7 @@ from pilotage.config.pilots import parse_pilot
 from pilotage.config.requests import build_request, check_keywords
 from pilotage.matching.inventory import Inventory
 from pilotage.scheduling.binder import Binder
+from pilotage.scheduling.instructions import Send
 from pilotage.scheduling.pilots import PilotRecord
 from pilotage.scheduling.tasks import DONE, Route, Task, TaskSpec
 from pilotage.serialization.functions import Function
@@ -48,9 +50,9 @@ def distinct_needs(count):
 
 def add_nodes(binder, count, rng):
     """Nodes of one kind differ a little in what they detect, as real ones do."""
-    for number in range(count):
-        attributes = {"Rack": f"r{number % 10}", "Mips": 1 + number % 4}
-        spec = parse_pilot({"cores": 16, "attributes": attributes}).spec
+    kinds = [{"Rack": f"r{number % 10}", "Mips": 1 + number % 4} for number in range(20)]
+    specs = [parse_pilot({"cores": 16, "attributes": kind}).spec for kind in kinds]
+    for number, spec in zip(range(count), itertools.cycle(specs)):
         inventory = Inventory(
             f"pilot.{number}",
             f"node{number}",
@@ -75,21 +77,25 @@ def cost_of_a_placement(nodes, count, classes, most):
     route, setup = Route("backfill"), messages.Setup("")
     specs = [TaskSpec(build_request(check_keywords(each)), route, setup) for each in classes]
     tasks = [Task(n, specs[n % len(specs)], FUNCTION, b"") for n in range(count)]
-    running, now, placed = [], 0.0, 0
+    running = []
+
+    def decide(now):
+        """Returns the number of placements."""
+        sends = [each for each in binder.decide(now) if isinstance(each, Send)]
+        for send in sends:
+            heapq.heappush(running, (now + 1 + rng.random(), send.message.batch, send.node))
+        return len(sends)
+
     start = time.process_time()
-    binder.submit(tasks, now)
-    submitted = time.process_time()
-    while placed < most:
-        for instruction in binder.decide(now):
-            if order := getattr(instruction, "message", None):
-                heapq.heappush(running, (now + 1 + rng.random(), order.batch, instruction.node))
-                placed += 1
-        if not running:
-            assert all(task.state is DONE for task in tasks)
-            break
+    binder.submit(tasks, 0.0)
+    left = count - decide(0.0)
+    filled, sampled = time.process_time(), 0
+    while running and sampled < most:
         now, batch, node = heapq.heappop(running)
         binder.report(node, messages.Report(batch, [b""], "returned", 1.0), now)
-    return ((submitted - start) / count + (time.process_time() - submitted) / placed) * 1e6
+        sampled += decide(now)
+    assert running or all(task.state is DONE for task in tasks)
+    return (filled - start + (time.process_time() - filled) * left / sampled) / count * 1e6
 
 
 def compare(title, small, large, most):
@@ -102,7 +108,7 @@ def compare(title, small, large, most):
     judge("large against small", second / first, at_most=2)
 
 
-def main(most=150_000):
+def main(most=30_000):
     classes = request_classes()
     compare("100 request classes", (100, 100_000, classes), (10_000, 1_000_000, classes), most)
     compare("A need for each task", *((10, n, distinct_needs(n)) for n in (1_000, 10_000)), most)

@@ -78,6 +78,8 @@ def test_a_file_as_people_save_it(read, content):
         ("GPU-1a-2b", ("GPU-1a-2b",)),
         ("/scratch/a /scratch/b", ("/scratch/a", "/scratch/b")),
         ("2.5", 2.5),
+        ('"4"', 4),
+        ("4,", ("4",)),
         ("$INT(N)", 6),
         ("$ENV(PILOTAGE_TEST_IDS)", ("x", "y")),
     ],

@@ -79,7 +79,8 @@ def read_resource_config(value: object) -> ResourceConfig:
             refuse_reserved_tags(checks.named(str)({tag: ""}))
             if text := macros.value(setting.name):
                 entry = fields.setdefault(tag.lower(), {"tag": tag})
-                entry[kind] = _READERS[kind](text)
+                is_quoted = kind != "inventory" and re.fullmatch(r'"[^"]*"', text)
+                entry[kind] = _READERS[kind](text[1:-1] if is_quoted else text)
                 if kind in ("quantity", "inventory"):
                     entry["tag"] = tag
         except ConfigError as error:

@@ -49,6 +49,10 @@ class Line:
         del entries[bisect.bisect_left(entries, (place,))]
         if not entries:
             del self._blocks[index]
+        elif index and len(entries) + len(self._blocks[index - 1].entries) < _BLOCK_SIZE * 3 // 4:
+            self._blocks[index - 1 : index + 1] = [
+                _Block(self._blocks[index - 1].entries + entries)
+            ]
 
     def forget(self, view: SlotView) -> None:
         """The slot has gone, or may suit other needs than it did."""
@@ -65,9 +69,12 @@ class Line:
     ) -> Iterator[Search]:
         """In order, those that may use the slot, and of which one rank would fit that room."""
         for block in self._blocks[self._index(after) :]:
-            known = block.thresholds.get(view)
-            if known is not None and all(room.get(tag, 0) < n for tag, n in known.items()):
-                continue
+            if (known := block.thresholds.get(view)) is not None:
+                for tag, amount in known.items():
+                    if room.get(tag, 0) >= amount:
+                        break
+                else:
+                    continue
             thresholds: dict[str, int] = {}
             start = bisect.bisect_right(block.entries, after, key=lambda entry: entry[0])
             any_fits = start > 0  # Those that are skipped might.
