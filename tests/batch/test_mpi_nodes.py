@@ -12,7 +12,7 @@ import pilotage
 from helpers import PATIENCE, Gate, gather, is_gone, until
 
 LAUNCHERS = {"found": None, "srun": "srun --mpi=pmi2"}
-PLACES = ["n1", "n1", "n2", "n2"], ["n2", "n2", "n1", "n1"]
+PLACES = ["n1", "n1", "n2", "n2"]
 
 
 @pytest.fixture(scope="module", params=LAUNCHERS)
@@ -50,8 +50,14 @@ def test_ranks_run_where_they_were_reserved_with_that_nodes_gpus(four):
         return pilotage.context().node, *map(os.getenv, ("SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES"))
 
     reserved, actual, gpus = zip(*from_each(four.options(gpus=1), look), strict=True)
-    assert reserved == actual and list(actual) in PLACES
+    assert reserved == actual and list(actual) == PLACES
     assert gpus == ("0", "1", "0", "1")
+
+
+def test_nodes_may_take_unequal_parts(four):
+    three = four.session.executor().options(mpi_ranks=3)
+    seats = from_each(three, lambda: (pilotage.context().node, os.getenv("SLURMD_NODENAME")))
+    assert all(reserved == actual for reserved, actual in seats) and len(set(seats)) == 2
 
 
 def test_a_world_on_one_node_stays_there(four):
@@ -97,4 +103,4 @@ def test_a_program_spans_the_nodes(four):
         nodes = MPI.COMM_WORLD.gather(os.environ["SLURMD_NODENAME"])
         nodes and print(*nodes)
     """
-    assert four.run([sys.executable, "-c", source]).result(PATIENCE).stdout.split() in PLACES
+    assert four.run([sys.executable, "-c", source]).result(PATIENCE).stdout.split() == PLACES

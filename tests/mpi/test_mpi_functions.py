@@ -209,3 +209,17 @@ def test_ranks_that_disagree_on_the_program_are_told(ex):
     with pytest.raises(pilotage.PilotageError, match="rank 0 returned without"):
         call(pair, lambda: world().rank and pilotage.run(["true"]))
     assert call(pair, on_rank, 0, pilotage.run, ["true"]) is None
+
+
+def test_ranks_and_plain_tasks_never_hold_more_cores_than_there_are(ex):
+    def hold():
+        start = time.monotonic()
+        time.sleep(0.02)
+        context = pilotage.context()
+        assert os.environ["OMP_NUM_THREADS"] == str(context.cores)
+        return start, time.monotonic(), context.cores * context.size
+
+    requests = [{"mpi_ranks": 2, "cores": 2}, {}, {"mpi_ranks": 2}, {"cores": 4}, {}, {}] * 4
+    spans = gather([ex.options(**request).submit(hold) for request in requests])
+    in_use = [sum(n for start, end, n in spans if start <= at < end) for at, _, _ in spans]
+    assert max(in_use) == 4

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pilotage.config.pilots import PilotSpec
 from pilotage.config.requests import GPUS, Need
+from pilotage.matching.node_names import node_order
 from pilotage.matching.slots import Match, Slot
 from pilotage.matching.specs import declared, settled_conditions
 
@@ -51,7 +52,7 @@ def spread_ranks(need: Need, slots: Iterable[Slot]) -> list[tuple[Slot, int]]:
             nodes.add(slot.inventory.node)
             left -= ranks
             if not left:
-                return shares
+                return sorted(shares, key=lambda share: node_order(share[0].inventory.node))
     return []
 
 

@@ -118,6 +118,6 @@ def _launcher_ended(launch: Launch, started: bool) -> Crash:
     code = launch.code or 0
     if code in (signal.SIGTERM, 128 + signal.SIGTERM):  # Its ranks were, and the job may be ending.
         code = -signal.SIGTERM.value
-    cause = " A rank may have called MPI_Abort." if started and code > 0 else ""
+    cause = " A rank may have called MPI_Abort, or been killed." if started and code > 0 else ""
     cause = cause if started else " The ranks had not yet started."
     return Crash(code, launch.describe(), cause + launch.last_words())
