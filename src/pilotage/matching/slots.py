@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 #: Stands for GPUs that are only counted, where ``require_gpus`` wants an id.
 UNNAMED = "_"
 _GPUS = GPUS.lower()
+_CUDA = "cuda"
 
 
 class Lease(msgspec.Struct, frozen=True):
@@ -75,6 +76,12 @@ class Slot:
         for device, count in inventory.accelerators.items():
             share = _share(range(count), index, parts)
             self.devices[device] = _bits(share.start, len(share))
+        #: The GPU that is the ``cuda`` device. It serves groups or ``gpus``, but not both at once.
+        self._group_gpu = None
+        if _CUDA in self.devices and inventory.units.get(self.tags.get(_GPUS, GPUS)):
+            # The node's first, so the first slot has it, and the others have no part of the device.
+            self._group_gpu = None if index else self.units[_GPUS][0]
+            self.devices[_CUDA] = 0 if index else _bits(0, inventory.accelerators[_CUDA])
         self.offline = {tag.lower(): frozenset(ids) for tag, ids in inventory.offline.items()}
         self.known = Known()
         self._free_all()
@@ -116,10 +123,10 @@ class Slot:
         room = {CORES: self.free_cores.bit_count() * WHOLE if self.is_open else 0}
         room |= self.free_amounts
         for tag, shares in self.free_units.items():
-            offline = self.offline.get(tag, ())
-            room[tag] = at_once([share for unit, share in shares.items() if unit not in offline])
-        for device, cores in self.free_devices.items():
-            room[device] = cores.bit_count() * WHOLE
+            barred = self._barred(tag)
+            room[tag] = at_once([share for unit, share in shares.items() if unit not in barred])
+        for device in self.devices:
+            room[device] = self._usable_cores(device).bit_count() * WHOLE
         return room
 
     def room_when_empty(self) -> dict[str, int]:
@@ -129,8 +136,8 @@ class Slot:
 
     def usable_units(self, need: Need, tag: str) -> dict[str, int]:
         """What is free of each unit that is online, and that satisfies the need."""
-        offline = self.offline.get(tag, ())
-        free = {u: n for u, n in self.free_units.get(tag, {}).items() if u not in offline}
+        barred = self._barred(tag)
+        free = {u: n for u, n in self.free_units.get(tag, {}).items() if u not in barred}
         if free and need.require_gpus and tag == _GPUS:
             suitable = self.ad.suitable_gpus(need)
             return {unit: share for unit, share in free.items() if unit in suitable}
@@ -154,9 +161,7 @@ class Slot:
                 return None
         if demand.group:
             device, count = demand.group
-            run = (
-                cores if device == "host" else _lowest_run(self.free_devices.get(device, 0), count)
-            )
+            run = cores if device == "host" else _lowest_run(self._usable_cores(device), count)
             if not run:
                 return None
             group = device, run.bit_length() - count, count
@@ -175,7 +180,7 @@ class Slot:
             short.add(CORES)
         if demand.group and demand.group[0] != "host":
             device, count = demand.group
-            if not _lowest_run(self.free_devices.get(device, 0), count):
+            if not _lowest_run(self._usable_cores(device), count):
                 short.add(device)
         return short
 
@@ -186,11 +191,11 @@ class Slot:
         shares: dict[tuple[str, str], int] = {}
         for tag, unit, size in lease.units:
             shares[tag, unit] = total = shares.get((tag, unit), 0) + size
-            if total > self.free_units[tag][unit] or unit in self.offline.get(tag, ()):
+            if total > self.free_units[tag][unit] or unit in self._barred(tag):
                 return False
         if lease.group and lease.group[0] != "host":
             device, first, count = lease.group
-            if _bits(first, count) & ~self.free_devices[device]:
+            if _bits(first, count) & ~self._usable_cores(device):
                 return False
         return all(size <= self.free_amounts[tag] for tag, size in lease.amounts)
 
@@ -210,6 +215,19 @@ class Slot:
         if lease.group and lease.group[0] != "host":
             device, first, count = lease.group
             self.free_devices[device] ^= _bits(first, count)
+
+    def _barred(self, tag: str) -> Collection[str]:
+        """The units that nobody may be given now, however much of them is free."""
+        offline = self.offline.get(tag, ())
+        if self._group_gpu and tag == _GPUS and self.free_devices[_CUDA] != self.devices[_CUDA]:
+            return {*offline, self._group_gpu}
+        return offline
+
+    def _usable_cores(self, device: str) -> int:
+        gpu = self._group_gpu if device == _CUDA else None
+        if gpu and (self.free_units[_GPUS][gpu] < WHOLE or gpu in self.offline.get(_GPUS, ())):
+            return 0
+        return self.free_devices.get(device, 0)
 
     def _find_cores(self, demand: Demand) -> int:
         free = self.free_cores
