@@ -119,3 +119,13 @@ def test_needs_keep_types_apart():
 def test_a_wrong_expression_is_refused_at_once(keyword):
     with pytest.raises(ConfigError, match=f"{keyword}: line 1, column 4"):
         need_of(**{keyword: "a >"})
+
+
+def test_even_shares_fit():
+    static = slots_with(cores=3, static_slots=3, resources={"Bandwidth": 1000})
+    assert all(slot.find(need_of(resources={"Bandwidth": 1000 / 3}), 1) for slot in static)
+    [slot] = slots_with(resources={"Link": 1, "FPGAs": ["f0"]})
+    third = need_of(resources={"Link": 1 / 3, "FPGAs": 1 / 3})
+    for _ in range(3):
+        slot.take(slot.find(third, 1))
+    assert slot.lacking(third, 1) == {"link", "fpgas"}

@@ -28,8 +28,8 @@ class Demand(msgspec.Struct, frozen=True):
 def demand_of(need: Need, ranks: int) -> Demand:
     """What ``ranks`` of the need's ranks take. Amounts for the whole task are shared by rank."""
     wanted = ("memory", need.memory), ("disk", need.disk), *need.resources
-    quantities = [
-        (tag.lower(), 1, math.ceil(round(amount * WHOLE, 6) * ranks / need.ranks))
+    quantities = [  # Rounded down, as slots' shares are, so that three thirds fit in one.
+        (tag.lower(), 1, max(1, math.floor(round(amount * WHOLE, 6) * ranks / need.ranks)))
         for tag, amount in wanted
         if amount
     ]
