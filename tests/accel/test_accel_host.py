@@ -16,6 +16,8 @@ from accel_kernels import HOST_ONLY, PROGRAM, call, device_processes, words
 
 from helpers import PATIENCE, is_gone, run_script, start_script, until
 from pilotage import accel
+from pilotage.accel.command import Command
+from pilotage.accel.placement import Placement
 
 
 @pytest.fixture
@@ -208,6 +210,33 @@ os.wait()
 print(call(run, "process_id").result == pid, kernel() == kernels_pid, x.numpy())
 """
     assert run_script(tmp_path, PRELUDE + source)[0] == "True True\nTrue True [1 2]\n"
+
+
+def test_an_interrupted_wait_neither_loses_nor_mixes_results(device, monkeypatch):
+    run, finish = device.load(PROGRAM), Command.finish
+
+    def interrupt_the_last(command, answered, word):
+        if command is old[-1]:
+            raise KeyboardInterrupt
+        finish(command, answered, word)
+
+    old = [run.submit("everyone", (1, 1), result=True) for _ in range(200)]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Command, "finish", interrupt_the_last)
+        run.wait(old, PATIENCE)
+    new = [run.submit("everyone", (2, 1), result=True) for _ in range(200)]
+    assert [event.result for event in run.wait(old + new, PATIENCE)] == [1] * 200 + [2] * 200
+
+
+def test_a_command_that_is_interrupted_as_it_is_placed_fails():
+    def launch(command):
+        raise KeyboardInterrupt
+
+    placement, command = Placement(2, launch), Command(None, "any", None, (0, 1), b"", (), False)
+    placement.waiting.append(command)
+    with pytest.raises(KeyboardInterrupt):
+        placement.advance()
+    assert "KeyboardInterrupt" in command.outcome and not placement.waiting
 
 
 def test_an_interrupted_kernel_is_ended(tmp_path):

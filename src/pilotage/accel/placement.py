@@ -29,9 +29,7 @@ class Placement:
     def start(self, command: Command) -> None:
         """Queue a command on the cores that it names."""
         while self.waiting:
-            earlier = self.waiting.popleft()
-            earlier.group = self._least_recent(earlier.group[1], command.group)
-            self._start(earlier)
+            self._start_next(self._least_recent(self.waiting[0].group[1], command.group))
         self._start(command)
 
     def advance(self) -> None:
@@ -59,10 +57,18 @@ class Placement:
         entry = waiting[0].entry
         share = 1 + max(0, len(waiting) - FEW) // (2 * (self._cores // count))
         while share and waiting[0].entry is entry and waiting[0].group[1] == count:
-            command = waiting.popleft()
-            command.group = group
-            self._start(command)
+            self._start_next(group)
             share -= 1
+
+    def _start_next(self, group: Group) -> None:
+        command = self.waiting[0]
+        command.group = group
+        try:
+            del self.waiting[0]
+            self._start(command)
+        except BaseException as error:  # Such as Ctrl-C. Nothing else would ever end its wait.
+            command.outcome = f"{error!r} came as it was being started, and it may not have run."
+            raise
 
     def _start(self, command: Command) -> None:
         self._launch(command)

@@ -44,6 +44,8 @@ class Board:
         self._handlers: dict[tuple[str, str], int] = {}
         self._running: dict[int, Command] = {}
         self._free: list[int] = []
+        #: Slots whose reports would be read again after a Ctrl-C, so that they are not yet free.
+        self._settled: list[int] = []
         self._slots_used = 0
         self._collected = 0
         #: Commands for which there is no slot yet.
@@ -82,18 +84,21 @@ class Board:
         count = min((self._caller.reported(self._pointer) - self._collected) % 2**32, _SLOTS)
         if not count:
             return False
-        running, free = self._running, self._free
+        running, settled, free = self._running, self._settled, self._free
         while count:
             start = self._collected % _SLOTS
             length = min(count, _SLOTS - start)
             at = _REPORTS_AT + start * _REPORT.size
             reports = self._memory[at : at + length * _REPORT.size]
             for slot, answered, word in _REPORT.iter_unpack(reports):
-                if command := running.pop(slot, None):
+                if command := running.get(slot):
                     command.finish(answered, word)
-                    free.append(slot)
+                    del running[slot]
+                    settled.append(slot)
             self._collected = (self._collected + length) % 2**32
             count -= length
+        free += settled
+        settled.clear()
         while self._overflow and free:
             self.post(self._overflow.popleft())
         return True
