@@ -1,4 +1,5 @@
 import os
+import pickle
 import threading
 import time
 
@@ -88,6 +89,22 @@ def test_a_stray_message_does_not_reach_the_next_task(ex):
 
     futures = [ex.options(mpi_ranks=2).submit(exchange, x) for x in range(60)]
     assert gather(futures) == [None if x == 20 else x for x in range(60)]
+
+
+def test_a_receive_left_posted_does_not_take_the_next_tasks_message(ex):
+    def exchange(leave_one):
+        other, comm = 1 - world().rank, pickle.loads(pickle.dumps(world()))
+        for n in range(100):
+            request = comm.irecv(source=other)
+            comm.send(n, other)
+            assert request.wait() == n
+        if leave_one:
+            comm.irecv(source=other)
+        return os.getpid(), comm.Split().allreduce(1)
+
+    pair = ex.options(mpi_ranks=2, cores=2)
+    first, second, third = (call(pair, exchange, leave) for leave in (False, True, False))
+    assert first == second != third
 
 
 def test_communicators_that_tasks_never_free_do_not_run_out(ex):

@@ -1,10 +1,11 @@
 """How the ranks of a world keep in step, apart from tasks' messages and without spinning."""
 
 import os
+import pkgutil
 import time
 from array import array
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from mpi4py import MPI
 from mpi4py.util import pkl5
@@ -14,6 +15,7 @@ _SPIN_SECONDS, _MAX_NAP_SECONDS = 0.001, 0.05
 #: MPICH can hold 2,048 communicators, and few tasks free those that they make.
 _MAX_COMMUNICATORS = 512
 _TASKS_PER_COUNT = 8
+_PLAIN_WORLD = MPI.COMM_WORLD
 
 
 def poll(done: Callable[[], object]) -> None:
@@ -29,10 +31,39 @@ def poll(done: Callable[[], object]) -> None:
             time.sleep(min(waited / 16, _MAX_NAP_SECONDS))
 
 
+class _WatchedWorld(MPI.Intracomm):
+    """``COMM_WORLD`` as tasks see it. A receive left posted would take the next task's message.
+
+    MPI cannot list those, so this notes each one. Communicators made from it are of this class too.
+    """
+
+    receives: ClassVar[list[MPI.Request]] = []
+    _prune_at = 64
+
+    def Irecv(self, *args: Any, **kwargs: Any) -> MPI.Request:
+        return self._note(super().Irecv(*args, **kwargs))
+
+    def irecv(self, *args: Any, **kwargs: Any) -> MPI.Request:
+        return self._note(super().irecv(*args, **kwargs))
+
+    def __reduce__(self) -> Any:
+        if self is MPI.COMM_WORLD:
+            return pkgutil.resolve_name, ("mpi4py.MPI:COMM_WORLD",)
+        return super().__reduce__()
+
+    def _note(self, request: MPI.Request) -> MPI.Request:
+        if self is MPI.COMM_WORLD:
+            if len(self.receives) >= self._prune_at:
+                self.receives[:] = filter(None, self.receives)  # A completed one is false.
+                self._prune_at = 2 * len(self.receives) + 64
+            self.receives.append(request)
+        return request
+
+
 class Team:
     def __init__(self) -> None:
-        self._world = MPI.COMM_WORLD
-        self._comm = self._world.Dup()
+        self._comm = _PLAIN_WORLD.Dup()
+        vars(MPI)["COMM_WORLD"] = _WatchedWorld(_PLAIN_WORLD)
         self.rank, self.size = self._comm.rank, self._comm.size
         self._votes = array("i", [0])
         self._tasks = 0
@@ -78,8 +109,9 @@ class Team:
     def is_soiled(self) -> bool:
         """Whether the task that every rank has just finished left something for the next."""
         self._tasks += 1
-        if self._world.Iprobe():
+        if _PLAIN_WORLD.Iprobe() or any(_WatchedWorld.receives):
             return True
+        _WatchedWorld.receives.clear()
         if self._tasks % _TASKS_PER_COUNT:
             return False
         # MPI does not say how many there are, but its libraries number them in their low bits.
