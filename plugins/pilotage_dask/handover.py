@@ -9,8 +9,10 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import os
 import shutil
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,12 +23,15 @@ from distributed.protocol import deserialize_bytes, serialize_bytelist
 from distributed.scheduler import TaskState, WorkerState
 
 from pilotage_dask.internals import feeds_a_shuffle, replace_recipe
+from pilotage_dask.steering import node_of
 
 logger = logging.getLogger("pilotage")
 
 _POLL_SECONDS = 0.02
 #: Results move in lots, so that most are safe even if the walltime ends half-way.
 _LOT_BYTES = 64 * 2**20
+#: A worker with less time left than this could not hand a result on in its turn.
+_HEIR_SECONDS = 5.0
 _WHY = "pilotage-drain"
 
 
@@ -41,6 +46,8 @@ class Handover:
         self._on_parked = on_parked
         self._numbers = itertools.count()
         self.parked: dict[Key, str] = {}
+        #: Of the nodes that take tasks.
+        self.deadlines: Mapping[str, float] = {}
 
     async def retire(self, worker: str) -> None:
         """Let a worker's running tasks finish, save all that only it holds, and remove it."""
@@ -73,7 +80,7 @@ class Handover:
             ws in holders
             and not ts.actor
             and ts.key not in self.parked
-            and all(each.status is Status.closing_gracefully for each in holders)
+            and not any(map(self._will_last, holders))
         )
 
     def _next_lot(self, ws: WorkerState, failed: set[TaskState]) -> list[TaskState]:
@@ -86,10 +93,18 @@ class Handover:
         return lot
 
     async def _copy(self, ws: WorkerState, lot: list[TaskState]) -> None:
-        if self._scheduler.running:
-            heir = min(self._scheduler.running, key=lambda each: each.nbytes)
+        heirs = [each for each in self._scheduler.running if self._will_last(each)]
+        if heirs:
+            heir = min(heirs, key=lambda each: each.nbytes)
             sources = {ts.key: [ws.address] for ts in lot}
-            await self._scheduler.gather_on_worker(heir.address, sources)
+            with contextlib.suppress(RuntimeError):  # It has closed meanwhile. The lot is parked.
+                await self._scheduler.gather_on_worker(heir.address, sources)
+
+    def _will_last(self, ws: WorkerState) -> bool:
+        """Pilots of one generation end together, so one is no safe place for the other's data."""
+        node = node_of(ws.resources)
+        deadline = self.deadlines.get(node, 0.0) if node else math.inf
+        return ws.status is Status.running and deadline > time.monotonic() + _HEIR_SECONDS
 
     async def _park(self, ws: WorkerState, lot: list[TaskState]) -> list[TaskState]:
         """Returns the tasks that will have to be computed again."""

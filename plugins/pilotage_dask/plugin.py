@@ -193,6 +193,7 @@ class PilotPlugin(SchedulerPlugin):
         steering = self._steering
         prospects = await self._ask(self._bridge.consult(self._usage()))
         self._cores = {name: offer.inventory.cores for name, offer in prospects.offers.items()}
+        self._handover.deadlines = {name: each.deadline for name, each in prospects.offers.items()}
         steering.admission.update(prospects.offers)
         steering.admission.forwarded, steering.tags = prospects.forwarded, prospects.tags
         for node, key in steering.calls_to_move():

@@ -5,6 +5,7 @@ All of it runs on the worker's event loop. A task's thread comes here only throu
 
 import asyncio
 import contextlib
+import logging
 import os
 import pickle
 import socket
@@ -88,6 +89,8 @@ class PilotWorker(Worker):
     async def close(self, *args: Any, **kwargs: Any) -> str | None:  # type: ignore[override]
         """Do not wait for tasks that nobody will hear from: the process ends next."""
         kwargs["executor_wait"] = False
+        if self._retiring:  # A heartbeat or a transfer that is cut short now is no fault.
+            logging.getLogger("distributed").setLevel(logging.CRITICAL)
         result: str | None = await super().close(*args, **kwargs)
         return result
 
