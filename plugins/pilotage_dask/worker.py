@@ -89,8 +89,8 @@ class PilotWorker(Worker):
     async def close(self, *args: Any, **kwargs: Any) -> str | None:  # type: ignore[override]
         """Do not wait for tasks that nobody will hear from: the process ends next."""
         kwargs["executor_wait"] = False
-        if self._retiring:  # A heartbeat or a transfer that is cut short now is no fault.
-            logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        # A heartbeat or a transfer that is cut short now is no fault.
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
         result: str | None = await super().close(*args, **kwargs)
         return result
 
