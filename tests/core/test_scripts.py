@@ -77,14 +77,17 @@ def test_no_process_outlives_the_driver(tmp_path, config, how):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with pilotage.Executor(2, config={config}) as ex:
             ex.submit(lambda: sum(range(10**12)))
-            ex.run(["sh", "-c", "(setsid sleep 600 &); touch started; sleep 600"]).result()
+            ex.run(["sh", "-c", "(setsid sleep 600 & echo $! >orphan); touch started; sleep 600"]).result()
     """
     with start_script(tmp_path, source) as driver:
-        until((tmp_path / "started").exists)
-        family = psutil.Process(driver.pid).children(recursive=True)
-        assert any(process.name() == "sleep" for process in family)
-        driver.send_signal(how)
-        driver.wait(PATIENCE)
+        try:
+            until((tmp_path / "started").exists)
+            family = psutil.Process(driver.pid).children(recursive=True)
+            assert int((tmp_path / "orphan").read_text()) in [process.pid for process in family]
+            driver.send_signal(how)
+            driver.wait(PATIENCE)
+        finally:
+            driver.kill()
     until(lambda: all(is_gone(process.pid) for process in family), 10)
 
 
