@@ -1,5 +1,6 @@
 import os
 import pickle
+import subprocess
 import threading
 import time
 
@@ -217,6 +218,13 @@ def test_a_function_launches_one_program_for_all_its_ranks(ex):
     assert call(pair, from_each, lambda: pilotage.run(argv).stdout) == ["2\n", "2\n"]
     assert call(pair, lambda: world().rank or pilotage.run(["seq", "99999"]).returncode) == 0
     assert call(pair, from_each, lambda: pilotage.run(["echo", "x"]).stdout) == ["x\nx\n"] * 2
+
+
+def test_a_ranks_child_is_not_a_rank(ex):
+    def serial():
+        return world().rank or subprocess.check_output(program("print(world.size)"), text=True)
+
+    assert call(ex.options(mpi_ranks=2), serial) == "1\n"
 
 
 def test_ranks_that_disagree_on_the_program_are_told(ex):

@@ -27,6 +27,7 @@ from pilotage.agent.mpi.team import Team
 from pilotage.agent.runner_main import READY
 from pilotage.errors import PilotageError
 from pilotage.processes.framing import BlockingChannel
+from pilotage.processes.launched import without_launcher_variables
 from pilotage.serialization.failures import Failure, Outcome
 from pilotage.serialization.functions import Function
 from pilotage.serialization.payloads import Parcel, Payload
@@ -56,6 +57,8 @@ def serve(plan: Plan, reporter: Reporter, *, seated: bool) -> None:
         give_up(reporter, Unconnected(world.size))
     if not seated:
         take_seat(plan.seats[world.rank])
+    for name in os.environ.keys() - without_launcher_variables(os.environ).keys():
+        del os.environ[name]  # Or a task's child that starts MPI would take itself for this rank.
     # Code that began as a script may end with this. The world is for the next task too.
     MPI.Finalize = lambda: None
     fds = None
