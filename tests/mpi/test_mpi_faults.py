@@ -24,6 +24,12 @@ def write_program(path, text):
     return str(path)
 
 
+def abort_as_compiled_code_would():
+    from mpi4py import MPI
+
+    MPI.Intracomm.Abort(world(), 7)
+
+
 def test_a_rank_that_raises_fails_only_its_task(tmp_path):
     gate = Gate(tmp_path)
     with pilotage.Executor(5) as ex:
@@ -66,11 +72,8 @@ def test_an_error_after_rank_0_has_returned_still_fails_the_task(ex, tmp_path):
         (1, (die, signal.SIGSEGV), "MPI rank 1 of 2 was killed by SIGSEGV"),
         (0, (die, signal.SIGKILL), "MPI rank 0 of 2 was killed by SIGKILL"),
         (1, (os._exit, 0), "MPI rank 1 of 2 exited with code 0"),
-        (
-            1,
-            (lambda: world().Abort(7),),
-            r"(?s)MPI_Abort.MPI_COMM_WORLD, 7|invoked on rank 1.*code 7",
-        ),
+        (1, (lambda: world().Abort(7),), "(?s)MPI rank 1 of 2 exited with code 7.*MPI_Abort"),
+        (1, (abort_as_compiled_code_would,), "MPI_Abort"),
     ],
 )
 def test_a_rank_that_dies_is_named(ex, rank, fault, said):

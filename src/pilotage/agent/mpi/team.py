@@ -5,7 +5,7 @@ import pkgutil
 import time
 from array import array
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from mpi4py import MPI
 from mpi4py.util import pkl5
@@ -45,6 +45,11 @@ class _WatchedWorld(MPI.Intracomm):
 
     def irecv(self, *args: Any, **kwargs: Any) -> MPI.Request:
         return self._note(super().irecv(*args, **kwargs))
+
+    def Abort(self, errorcode: int = 0) -> NoReturn:
+        # The keeper names the rank, and the world is ended. Open MPI may lose its own message.
+        os.write(2, b"MPI_Abort was called with code %d.\n" % errorcode)
+        os._exit(errorcode)
 
     def __reduce__(self) -> Any:
         if self is MPI.COMM_WORLD:
