@@ -156,9 +156,6 @@ class Admission:
         place = self._best_room(need, others, now)
         return place is not None and place[0].is_clear_of_executors(need, place[1].slot)
 
-    def fits_a_node(self, need: Need, now: float) -> bool:
-        return any(node.suitable(need, now) for node in self._nodes.values())
-
     def unserved(self, now: float) -> Counter[Need]:
         """Tasks for which no node has room, counting nodes whose workers are still starting."""
         waiting = self.held.copy()

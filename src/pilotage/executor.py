@@ -99,7 +99,7 @@ class Executor(concurrent.futures.Executor):
         self._session = session
         self._base = base
         self._keywords = keywords
-        self._parent = parent
+        self._parent = parent  # An owner that is collected closes its session, so keep it.
         self._owns_session = False
         self._coordinator = session._coordinator
         self._scope: Scope = Scope(self._coordinator, parent._scope if parent else None)

@@ -1,6 +1,7 @@
 import os
 import signal
 import stat
+import time
 
 import psutil
 import pytest
@@ -108,6 +109,7 @@ def test_walltime_ends_a_pilot_and_then_its_tasks_are_told(gate):
         with pytest.raises(pilotage.UnmatchedError, match=r"(?s)no pilots left.*walltime"):
             ex.submit(gate).result(PATIENCE)
         assert pilot.state == "done"
+        assert "'later'" in str(ex.options(pilot="later").submit(int).explain())
 
 
 def test_a_pilot_that_dies_at_the_start_gives_its_code_and_log(tmp_path):
@@ -152,3 +154,29 @@ def test_what_stays_frozen_is_killed_and_nothing_else(session, gate):
     until(lambda: frozen.state == "failed")
     gate.open()
     assert bystander.result(PATIENCE) == healthy.id and len(gate.arrivals()) == 1
+
+
+def test_a_killed_tasks_licence_is_freed_only_after_its_tree_has_ended(session, tmp_path):
+    session.submit_pilot(cores=2, resources={"Licences": 1})
+    ex = session.executor().options(resources={"Licences": 1})
+    note = tmp_path / "child"
+    holder = ex.run(["sh", "-c", f"sleep 600 & echo $! > {note}; wait"])
+    child = int(until(lambda: note.exists() and note.read_text()))
+    successor = ex.submit(is_gone, child)
+    assert "Licences" in str(successor.explain()) and not holder.cancel()
+    holder.kill()
+    assert successor.result(PATIENCE) is True
+
+
+def test_wide_and_narrow_tasks_share_the_cores_and_get_matching_thread_counts(session):
+    def visit():
+        start = time.monotonic()
+        time.sleep(0.05)
+        return start, time.monotonic(), int(os.environ["OMP_NUM_THREADS"])
+
+    session.submit_pilot(cores=8)
+    widths = [4, 1, 1, 1] * 10
+    visits = gather([session.executor().options(cores=n).submit(visit) for n in widths])
+    assert [threads for _, _, threads in visits] == widths
+    for moment, _, _ in visits:
+        assert sum(threads for start, end, threads in visits if start <= moment < end) <= 8
