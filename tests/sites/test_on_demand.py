@@ -60,3 +60,16 @@ def test_a_task_as_long_as_the_walltime_does_not_draw_pilots_for_ever():
         with pytest.raises(pilotage.UnmatchedError, match="walltime"):
             ex.options(duration="30m").submit(int).result(PATIENCE)
         assert len(ex.session.pilots) == 1
+
+
+def test_local_pilots_get_different_gpus(monkeypatch):
+    def gpu_of(pilot):
+        pilot.wait(PATIENCE)
+        return pilot.ads()[0]["AssignedGPUs"]
+
+    uuids = ["GPU-a", "GPU-b"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(uuids))
+    with pilotage.Session({"pilots": [{"cores": 1, "gpus": 1, "count": 2}]}) as session:
+        assert [gpu_of(pilot) for pilot in session.pilots] == uuids
+        session.pilots[1].cancel()
+        assert gpu_of(session.submit_pilot(cores=1, gpus=1)) == uuids[1]

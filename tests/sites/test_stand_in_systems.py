@@ -14,6 +14,10 @@ import pytest
 import pilotage
 from batch_contract import BatchContract
 from helpers import PATIENCE, Gate, gather, is_gone, run_script, until, where
+from pilotage.agent import grant
+from pilotage.config.pilots import parse_pilot
+from pilotage.config.sites import Site
+from pilotage.engine import Ticket
 from pilotage.sites import batch
 
 
@@ -85,17 +89,22 @@ def test_a_lost_task_has_the_batch_systems_reason(stand_in, tmp_path, dispatcher
             future.result(PATIENCE)
 
 
-def test_the_reason_is_also_given_when_the_job_is_ended_with_term(stand_in, tmp_path):
+@pytest.mark.parametrize(
+    ("restarts", "error"), [(0, pilotage.PilotLostError), (3, pilotage.UnmatchedError)]
+)
+def test_the_reason_is_also_given_when_the_job_is_ended_with_term(
+    stand_in, tmp_path, restarts, error
+):
     gate = Gate(tmp_path)
     stand_in.fault("cause", "TIMEOUT")
-    with session_on("slurm") as session:
+    with pilotage.Session({"sites": {"hpc": site("slurm")}, "unmatched_timeout": 0}) as session:
         pilot = session.submit_pilot("hpc")
-        future = session.executor().options(restarts=0).submit(gate)
+        future = session.executor().options(restarts=restarts).submit(gate)
         [(_, runner)] = gate.wait_for(1)
         stand_in.signal(pilot.job_id, signal.SIGTERM)
         until(lambda: pilot.state == "draining")
         os.kill(runner, signal.SIGTERM)
-        with pytest.raises(pilotage.PilotLostError, match="TIMEOUT"):
+        with pytest.raises(error, match="TIMEOUT"):
             future.result(PATIENCE)
 
 
@@ -137,6 +146,27 @@ def test_many_queued_pilots_and_a_slow_status_command_do_not_stall_tasks(stand_i
     assert stand_in.calls("scancel") == [everyone]
     assert ",".join(everyone) in stand_in.calls("squeue")[-1]
     assert stand_in.queue() == []
+
+
+def test_a_failed_cancel_is_repeated_while_queries_fail(stand_in):
+    with session_on("slurm") as session:
+        session.submit_pilot("hpc", cores=64)
+        (stand_in.folder / "squeue").write_text("#!/bin/sh\nexit 1\n")
+        scancel = stand_in.folder / "scancel"
+        fail_once = '[ -e "$0.tried" ] || { touch "$0.tried"; exit 1; }\nexec '
+        scancel.write_text(scancel.read_text().replace("exec ", fail_once, 1))
+    assert stand_in.queue() == []
+
+
+@pytest.mark.parametrize(("setting", "gpus"), [("Bandwidth = 9", 0), ("GPUs = a, b", None)])
+def test_a_resource_file_gives_a_job_only_the_gpus_that_it_names(
+    tmp_path, monkeypatch, setting, gpus
+):
+    (tmp_path / "resources").write_text(f"MACHINE_RESOURCE_{setting}")
+    spec = parse_pilot({"resource_config": tmp_path / "resources"}).spec
+    for name in grant._GPU_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    assert grant.narrow(Ticket("p", spec, Site("hpc", "slurm"), "dask", {}), 1, None).gpus == gpus
 
 
 def test_variables_of_the_job_that_we_are_in_do_not_leak(stand_in, monkeypatch):

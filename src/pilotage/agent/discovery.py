@@ -104,7 +104,11 @@ class _Survey:
         if self._spec.gpus == 0 and query.simulate is None:
             return ()
         self.gpus = find_gpus(query, ask_nvml=self._ask_nvml)
-        devices = self.gpus.devices[: self._spec.gpus or None]
+        devices = self.gpus.devices
+        if devices and self._spec.gpus:  # With too few to go round, pilots share them, as cores.
+            own = {place % len(devices) for place in self._spec.gpu_places}
+            order = sorted(range(len(devices)), key=lambda place: place not in own)
+            devices = [devices[place] for place in sorted(order[: self._spec.gpus])]
         self.reported += describe(devices) if devices else ()
         return tuple(gpu.id for gpu in devices)
 

@@ -13,6 +13,7 @@ from pilotage.config.pilots import PilotSpec
 from pilotage.config.requests import GPUS
 from pilotage.config.sites import BATCH_DISPATCHERS, Site
 from pilotage.engine import Ticket
+from pilotage.matching.specs import declared
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "_CONDOR_AssignedGPUs")
 _QUERY_SECONDS = 10
@@ -35,7 +36,7 @@ def narrow(ticket: Ticket, cores: int | None, memory: int | None) -> PilotSpec:
         cores = min(filter(None, (cores, spec.cores)), default=None)
         memory = min(filter(None, (memory, spec.memory)), default=None)
     spec = replace(spec, cores=cores or spec.cores, memory=memory or spec.memory)
-    lists_gpus = spec.resource_config or any(t.lower() == GPUS.lower() for t, _ in spec.resources)
+    lists_gpus = GPUS.lower() in map(str.lower, declared(spec))
     if spec.gpus is None and not lists_gpus and not os.environ.keys() & _GPU_VARIABLES:
         return replace(spec, gpus=0)  # Any that the node has belong to other jobs.
     return spec

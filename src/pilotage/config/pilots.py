@@ -36,6 +36,8 @@ class PilotSpec(msgspec.Struct, frozen=True, cache_hash=True):
     start: str | None = None
     accelerators: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
+    #: Which of this machine's GPUs, by position, no other pilot has. Set only in a ticket.
+    gpu_places: tuple[int, ...] = ()
 
 
 class PilotTemplate(msgspec.Struct, frozen=True):

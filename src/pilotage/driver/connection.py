@@ -104,10 +104,14 @@ class Connection:
     def _needs_verdict(self, node: Node, report: messages.Report) -> bool:
         """Whether a task is about to fail for its job's end, which the site has yet to explain."""
         batch = node.pilot.batches.get(report.batch)
-        return (
-            batch is not None
-            and batch.tasks[len(report.outcomes)].restarts >= batch.spec.request.restarts
-            and self._fleet.settings.site(node.pilot.site).dispatcher in BATCH_DISPATCHERS
+        site = self._fleet.settings.site(node.pilot.site)
+        if batch is None or site.dispatcher not in BATCH_DISPATCHERS:
+            return False
+        if batch.tasks[len(report.outcomes)].restarts >= batch.spec.request.restarts:
+            return True
+        others = (pilot for pilot in self._fleet.pilots.values() if pilot is not node.pilot)
+        return not (
+            self._coordinator.binder.outlook.requestable or any(p.accepting for p in others)
         )
 
 

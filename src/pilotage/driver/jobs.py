@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -71,6 +72,7 @@ class Jobs:
         self._submissions: dict[PilotRecord, asyncio.Event] = {}
         #: For each pilot, the composites that it went through and the site that it came to.
         self._routes: dict[PilotRecord, tuple[str, ...]] = {}
+        self._gpu_places: dict[PilotRecord, tuple[int, ...]] = {}
 
     def of(self, pilot: PilotRecord) -> Job | None:
         return self._jobs.get(pilot)
@@ -136,7 +138,8 @@ class Jobs:
         pilot.spec = spec
         try:
             files = PilotJob.beside(log, pilot.id, spec, site, os.getcwd())
-            ticket = Ticket(pilot.id, spec, site, self._settings.engine, contact)
+            own = self._with_own_gpus(pilot, site)
+            ticket = Ticket(pilot.id, own, site, self._settings.engine, contact)
             write_private(files.ticket, msgspec.json.encode(ticket))
             write_private(files.log, b"")
             job = self._jobs[pilot] = Job(self._fleet, pilot, files, dispatcher)
@@ -148,6 +151,16 @@ class Jobs:
             if isinstance(error, OSError):
                 raise SubmitError(f"{pilot.id} could not be submitted: {error}") from error
             raise
+
+    def _with_own_gpus(self, pilot: PilotRecord, site: Site) -> PilotSpec:
+        """No batch system stands between these pilots, so they have to keep out of each other's."""
+        if not pilot.spec.gpus or site.dispatcher not in ("local", "allocation"):
+            return pilot.spec
+        self._gpu_places = {p: own for p, own in self._gpu_places.items() if p.state not in FINAL}
+        taken = set().union(*self._gpu_places.values())
+        free = (place for place in itertools.count() if place not in taken)
+        self._gpu_places[pilot] = places = tuple(itertools.islice(free, pilot.spec.gpus))
+        return msgspec.structs.replace(pilot.spec, gpu_places=places)
 
     def _queued_by_site(self) -> Counter[str]:
         queued = (route for p, route in self._routes.items() if p.state is PilotState.QUEUED)

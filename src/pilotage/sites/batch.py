@@ -31,6 +31,7 @@ COMMAND_SECONDS = 60.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 #: How long ``cancel`` waits for jobs to leave the queue.
 CANCEL_SECONDS = 30.0
+_RECANCEL_SECONDS = 2.0
 _FAILURES_BEFORE_WARNING = 3
 #: What a parser raises for a reply that is not of the form that it expects.
 _GARBLED = (ValueError, LookupError, TypeError, AttributeError)
@@ -157,8 +158,11 @@ class BatchDispatcher(Dispatcher):
             async with asyncio.timeout(CANCEL_SECONDS):
                 await self._send_cancel(list(jobs))
                 self.expect_news()
-                for job in jobs.values():
-                    await job.gone.wait()
+                while left := await _still_there(jobs, _RECANCEL_SECONDS):
+                    if unconfirmed := [id for id in left if jobs[id].cancel_failed]:
+                        await self._send_cancel(unconfirmed)
+                    elif self._failures:  # The system has agreed, and cannot be asked for more.
+                        return
 
     def expect_news(self) -> None:
         if not self._failures:
@@ -272,6 +276,15 @@ class BatchDispatcher(Dispatcher):
         finally:
             for job in jobs:
                 job.cancel_failed = failed
+
+
+async def _still_there(jobs: Mapping[str, _Tracked], seconds: float) -> list[str]:
+    """The ids of the jobs that have not left the queue within that time."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            for job in jobs.values():
+                await job.gone.wait()
+    return [job_id for job_id, job in jobs.items() if not job.gone.is_set()]
 
 
 def minutes(seconds: float) -> int:
