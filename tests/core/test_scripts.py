@@ -77,7 +77,8 @@ def test_no_process_outlives_the_driver(tmp_path, config, how):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with pilotage.Executor(2, config={config}) as ex:
             ex.submit(lambda: sum(range(10**12)))
-            ex.run(["sh", "-c", "(setsid sleep 600 & echo $! >orphan); touch started; sleep 600"]).result()
+            text = "(setsid sleep 600 & echo $! >orphan); touch started; sleep 600"
+            ex.run(["sh", "-c", text]).result()
     """
     with start_script(tmp_path, source) as driver:
         try:
