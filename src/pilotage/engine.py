@@ -6,6 +6,7 @@ Engines are found by entry point, in the group ``pilotage.engines``. Everything 
 
 import asyncio
 import importlib.util
+import sys
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
@@ -80,6 +81,8 @@ class Ticket(msgspec.Struct, frozen=True):
     #: From ``Engine.contact``.
     contact: dict[str, Any]
     version: int = 1
+    #: The driver's. Functions travel as byte-code, which differs between minor versions.
+    python: tuple[int, int] = sys.version_info[:2]
 
 
 class Engine(Protocol):

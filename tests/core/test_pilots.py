@@ -180,3 +180,13 @@ def test_wide_and_narrow_tasks_share_the_cores_and_get_matching_thread_counts(se
     assert [threads for _, _, threads in visits] == widths
     for moment, _, _ in visits:
         assert sum(threads for start, end, threads in visits if start <= moment < end) <= 8
+
+
+def test_a_pilot_with_another_python_version_says_so(tmp_path):
+    edit_ticket = f"""sed -i 's/"python":.3,[0-9]*./"python":[3,5]/' {tmp_path}/old.json"""
+    config = {"directory": tmp_path, "sites": {"local": {"setup": [edit_ticket]}}}
+    with (
+        pilotage.Session(config) as session,
+        pytest.raises(pilotage.PilotFailedError, match=r"the driver runs 3\.5"),
+    ):
+        session.submit_pilot(id="old").wait(PATIENCE)

@@ -27,6 +27,12 @@ def read_ticket(path: Path) -> Ticket:
             f"{path} is not a ticket that this Pilotage can read: {error}. "
             f"Install the driver's version of Pilotage for {sys.executable}."
         ) from None
+    if ticket.python != sys.version_info[:2]:
+        here, there = (f"{major}.{minor}" for major, minor in (sys.version_info[:2], ticket.python))
+        raise PilotFailedError(
+            f"{sys.executable} is Python {here}, and the driver runs {there}. "
+            "Set the site's python to one of the driver's version."
+        )
     return ticket
 
 

@@ -5,7 +5,6 @@ import importlib.metadata
 import importlib.util
 import logging
 import os
-import platform
 import shutil
 import sys
 import time
@@ -118,9 +117,6 @@ def _try_tasks(executor: Executor, pilot: Pilot, site: Site) -> Iterator[Finding
             "ok",
             f"A task ran on {node.name}, which offers {inventory.cores} core(s), {memory}{units}.",
         )
-    if there["python"][:2] != here["python"][:2]:
-        theirs, ours = (".".join(side["python"]) for side in (there, here))
-        yield Finding("FAIL", f"Its Python is {theirs}, and ours is {ours}. Set the site's python.")
     for name in _PACKAGES:
         if there[name] != here[name]:
             yield Finding(
@@ -143,7 +139,6 @@ def _try_tasks(executor: Executor, pilot: Pilot, site: Site) -> Iterator[Finding
 
 def _look(folder: str, launcher: str) -> dict[str, Any]:
     return {
-        "python": platform.python_version_tuple(),
         "folder": os.path.isdir(folder),
         "launcher": shutil.which(launcher)
         or shutil.which(launcher, path=Path(sys.executable).parent),
