@@ -50,10 +50,11 @@ def describe_busy(need: Need, slots: Sequence[Slot]) -> Iterator[str]:
             f"and {free} cores are free in {len(slots)} slots."
         )
         return
-    for tag, short in _shortages(need, need.ranks, whole).items():
+    for index, (tag, short) in enumerate(_shortages(need, need.ranks, whole).items()):
         best = max(_free(need, slot, tag) for slot in short)
+        lead_in = "It also" if index else "fits, but is busy:"
         yield (
-            f"fits, but is busy: needs {_wanted(need, need.ranks, tag)}, and the most that is free "
+            f"{lead_in} needs {_wanted(need, need.ranks, tag)}, and the most that is free "
             f"is {_amount(tag, best)}{_offline(tag, short)}: in use on {len(short)} of "
             f"{len(whole)} slots."
         )
@@ -105,7 +106,8 @@ def _wanted(need: Need, ranks: int, tag: str) -> str:
         word = f"adjacent {word}"
     if tag == GPUS.lower() and need.require_gpus:
         word += " meeting require_gpus"
-    return f"{_amount(tag, demand_of(need, ranks).totals[tag])} {word}"
+    amount = _amount(tag, demand_of(need, ranks).totals[tag])
+    return f"{amount} {word.replace('cores', 'core', 1) if amount == '1' else word}"
 
 
 def _everything(need: Need) -> str:
