@@ -1,6 +1,5 @@
 """Calling users' functions, in a process of the agent's that does nothing else."""
 
-import contextlib
 import ctypes
 import functools
 import io
@@ -125,8 +124,10 @@ class Interpreter:
 
     def flush_output(self) -> None:
         for stream in sys.stdout, sys.stderr:
-            with contextlib.suppress(Exception):  # A task may have closed or replaced it.
+            try:
                 stream.flush()
+            except Exception:  # A task may have closed or replaced it.
+                continue
         _libc.fflush(None)
 
     def _failure(self, error: BaseException, note: str | None = None) -> Failure:

@@ -81,8 +81,9 @@ class Job:
 
     def start(self, way: Way, hint: Lease | None = None) -> None:
         self._claim = Claim(self.request, lambda lease: self._run(way, lease), hint)
-        self._review = self._node.loop.call_later(REVIEW_SECONDS, self.review)
         self._node.leases.claim(self._claim)
+        if not self._over:  # Only now, when the task is already on its way.
+            self._review = self._node.loop.call_later(REVIEW_SECONDS, self.review)
 
     def review(self) -> None:
         """Report how far it has come, and give back the tasks after the current one."""

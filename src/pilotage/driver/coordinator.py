@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 
 from pilotage.driver.callbacks import CallbackThread
 from pilotage.driver.futures import Future, Scope
-from pilotage.driver.loop import LoopThread
+from pilotage.driver.loop import Doorbell, LoopThread
 from pilotage.driver.observer import Observer
 from pilotage.engine import Link
 from pilotage.errors import PilotageError
@@ -69,6 +69,7 @@ class Coordinator:
         self._lock = threading.RLock()
         self._stepped = threading.Condition(self._lock)
         self._awake = False
+        self._doorbell = Doorbell(thread.loop, self._step)
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
 
     # From any thread.
@@ -152,9 +153,7 @@ class Coordinator:
     def _wake(self) -> None:
         try:
             self._awake = True
-            self.thread.loop.call_soon_threadsafe(self._step)
-        except RuntimeError:  # The loop has closed.
-            pass
+            self._doorbell.ring()
         except BaseException:  # An interrupt, which must not leave the loop asleep for good.
             self._awake = False
             raise
@@ -181,6 +180,7 @@ class Coordinator:
 
     def close(self) -> None:
         self.closed = True
+        self._doorbell.close()
         with self._lock:
             self._admit()
             tasks = [future._task for future in self.futures_within(None)]

@@ -2,11 +2,38 @@
 
 import asyncio
 import concurrent.futures
+import socket
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+class Doorbell:
+    """Has the loop call one function soon. Cheaper than ``call_soon_threadsafe``."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, answer: Callable[[], None]) -> None:
+        self._answer = answer
+        # Sockets, not bare descriptors: once closed, they cannot be mistaken for another file.
+        self._button, self._bell = socket.socketpair()
+        self._button.setblocking(False)
+        loop.call_soon_threadsafe(loop.add_reader, self._bell.fileno(), self._hear)
+
+    def ring(self) -> None:
+        try:  # noqa: SIM105 (``suppress`` costs as much as the call.)
+            self._button.send(b"\0")
+        except OSError:  # It is ringing already, or closed.
+            pass
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._bell.fileno())
+        self._button.close()
+        self._bell.close()
+
+    def _hear(self) -> None:
+        self._bell.recv(4096)
+        self._answer()
 
 
 class LoopThread:

@@ -90,6 +90,8 @@ class Task:
 
 
 class _TakesTurns(Protocol):
+    size: int
+
     def turn(self) -> Turn | None: ...
 
 
@@ -114,7 +116,7 @@ class TurnOrder(Generic[T]):
         while self._heap:
             turn, _, item = entry = self._heap[0]
             current = self._entries.get(item) is entry
-            if current and item.turn() == turn:
+            if current and item.size and (len(self._heap) == 1 or item.turn() == turn):
                 return item
             heapq.heappop(self._heap)
             if current:
