@@ -55,7 +55,9 @@ class _Tracked:
     def __init__(self, events: JobEvents) -> None:
         self.events = events
         self.gone = asyncio.Event()
-        self.has_run = self.missed = False
+        self.has_run = False
+        #: When it was first found to have gone with no word of how.
+        self.missed_at = math.inf
         #: The fleet has heard of its end, or has asked for it.
         self.over = False
         #: It is to be cancelled, and the system has not confirmed that yet.
@@ -68,6 +70,8 @@ class BatchDispatcher(Dispatcher):
     #: The system's name, for messages.
     system: ClassVar[str]
     verdict_seconds = 15.0
+    #: How long a job may be in neither the listing nor the history. It is always sought twice.
+    history_lag = 0.0
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -238,15 +242,15 @@ class BatchDispatcher(Dispatcher):
         if status and status.phase is Phase.WAITING and job.has_run:
             status = Status(Phase.DOOMED, f"was put back in the queue ({status.detail})")
         if status and status.phase in (Phase.WAITING, Phase.RUNNING):
-            job.missed = False
+            job.missed_at = math.inf
             if status.phase is Phase.RUNNING:
                 job.has_run = True
                 job.events.waiting(f"Job {job_id} has started, but not every agent has joined.")
             return
         if not job.over:
             how = await self._detail(job_id, status) or (status and status.detail)
-            if not how and not job.missed:  # Listings, and histories, can lag by a moment.
-                job.missed = True
+            if not how and (now := time.monotonic()) < job.missed_at + self.history_lag:
+                job.missed_at = min(job.missed_at, now)
                 self.expect_news()
                 return
             job.over = True

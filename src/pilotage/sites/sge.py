@@ -14,6 +14,7 @@ from pilotage.sites.dispatcher import PilotJob
 
 class GridEngineDispatcher(BatchDispatcher):
     system = "Grid Engine"
+    history_lag = 5.0  # Its accounting file is written every so often.
 
     def submit_command(self, job: PilotJob) -> Command:
         spec, cores = job.spec, job.spec.cores or 1

@@ -80,6 +80,7 @@ up() {
         -e "s|sgeadmin|none|; s|/usr/sbin|$dir/bin|" "$share/default-bootstrap" >"$common/bootstrap"
     sed -E -e "s|/var/spool/gridengine|$dir/spool|; s|/usr/bin/mail|/bin/true|" \
         -e 's|^(min_[ug]id) .*|\1 0|; s|00:00:40|00:00:02|; s|00:00:15|00:00:01|' \
+        -e 's|^reporting_params .*|& accounting_flush_time=00:00:00|' \
         "$share/default-configuration" >"$dir/global"
     trap '(($? == 0)) || { tail -n 5 "$dir"/spool/{qmaster,execd/*}/messages >&2; down; }' EXIT
     {
