@@ -8,7 +8,7 @@ from pilotage.scheduling.pilots import SlotView
 from pilotage.scheduling.tasks import BOUND, Task, TaskQueue, TaskSpec
 
 #: A batch holds about this much work. An agent gives back the rest of one that takes far longer.
-BATCH_SECONDS = 0.012
+BATCH_SECONDS = 0.02
 MAX_BATCH_TASKS = 1024
 MAX_BATCH_BYTES = 2**20
 _MAX_TIMINGS = 10_000
