@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import math
 import pkgutil
 import resource
@@ -23,6 +24,8 @@ from pilotage.matching.slots import Lease
 from pilotage.processes.family import Family
 from pilotage.serialization.failures import Outcome
 from pilotage.serialization.functions import FunctionReceiver
+
+logger = logging.getLogger("pilotage")
 
 HEARTBEAT_SECONDS = 2.0
 #: A pilot drains for the last tenth of its walltime, but for no longer than this.
@@ -82,6 +85,8 @@ class Agent:
             self.leave(f"its agent failed:\n{traceback.format_exc()}", failed=True)
 
     def link_ended(self, reason: str) -> None:
+        if not self._closing:  # Nobody can be told, so it goes in the pilot's log.
+            logger.warning("The agent has lost its driver, and leaves: %s", reason)
         self.leave(reason)
 
     def signalled(self, name: str) -> None:
