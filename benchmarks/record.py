@@ -42,7 +42,7 @@ def compare(measure, title: str, unit: str) -> float:
 
         measure(executor)
         medians = interleave(
-            {"without": lambda: measured_with(others), "with": lambda: measured_with(everyone)}, 11
+            {"without": lambda: measured_with(others), "with": lambda: measured_with(everyone)}, 41
         )
     show(title, unit, medians)
     return medians["with"] / medians["without"]
