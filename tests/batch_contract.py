@@ -38,7 +38,7 @@ class BatchContract:
         yield
         assert self.queue() == []
 
-    @pytest.mark.parametrize("shell", ["sh", "csh"])
+    @pytest.mark.parametrize("shell", ["sh", pytest.param("csh", marks=pytest.mark.needs("csh"))])
     def test_tasks_run_in_the_job_with_what_it_was_granted(self, shell, tmp_path, monkeypatch):
         (tmp_path / "a b$c'd").mkdir()
         monkeypatch.chdir(tmp_path / "a b$c'd")

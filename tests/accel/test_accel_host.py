@@ -19,6 +19,8 @@ from pilotage import accel
 from pilotage.accel.command import Command
 from pilotage.accel.placement import Placement
 
+pytestmark = pytest.mark.needs("cc")
+
 
 @pytest.fixture
 def device():

@@ -18,6 +18,8 @@ from helpers import PATIENCE, run_script
 from pilotage import accel
 from pilotage.config.rules import Rules, parse_rule
 
+pytestmark = pytest.mark.needs("cc")
+
 SEVEN = "PT_HANDLER(seven) { pt_result(core, 7); }"
 
 

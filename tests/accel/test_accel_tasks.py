@@ -13,6 +13,8 @@ import pilotage
 from helpers import PATIENCE, Gate, gather, is_gone, run_script, until
 from pilotage import accel
 
+pytestmark = pytest.mark.needs("cc")
+
 CPUS = sorted(os.sched_getaffinity(0))
 two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
 

@@ -119,6 +119,7 @@ def test_a_rule_finds_its_function_however_the_graph_holds_it(client, holder):
     assert HOLDERS[holder]().sum().compute() == 24
 
 
+@pytest.mark.needs("cc")
 def test_a_kernel_runs_on_its_group(client):
     square = accel.Program("demo", source=SQUARE).kernel("square", returns=0)
     assert da.arange(10, chunks=5, dtype="f4").map_blocks(square, dtype="f4").sum().compute() == 570

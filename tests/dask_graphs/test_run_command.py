@@ -5,6 +5,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 from helpers import PATIENCE, run_script
 
 PILOTAGE = Path(sys.executable).with_name("pilotage")
@@ -72,6 +74,7 @@ def test_a_missing_script_or_configuration_is_named(tmp_path):
         assert "gone." in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.needs("cc")
 def test_the_example_moves_two_steps_by_its_configuration_alone():
     lines = run(EXAMPLE, PILOTAGE, "run", "--config", "site.toml", "analysis.py").stdout.split("\n")
     assert sorted(lines[:4]) == ["integrate: ranks=3"] * 2 + ["smooth: threads=2"] * 2

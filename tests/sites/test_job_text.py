@@ -103,7 +103,7 @@ def test_a_submit_file_expands_nothing():
             submission("condor", account=account)
 
 
-@pytest.mark.parametrize("shell", ["sh", "csh"])
+@pytest.mark.parametrize("shell", ["sh", pytest.param("csh", marks=pytest.mark.needs("csh"))])
 @settings(max_examples=60)
 @given(name=st.text("a é'\"`$!\\*?~#;&|(){}[]<>%^\t\n-", min_size=1, max_size=12))
 def test_a_script_keeps_any_name_as_it_is(shell, name, tmp_path_factory):

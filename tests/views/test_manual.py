@@ -9,6 +9,7 @@ import tomllib
 import pytest
 from looking import ROOT, output_of
 
+from accel.accel_kernels import open_or_skip
 from helpers import PATIENCE, run_script
 from pilotage.config.settings import load_settings
 
@@ -85,7 +86,9 @@ def verdicts(printed):
     return dict(re.findall(r"^(\S.*?)  +(ok|skipped) ", printed, re.MULTILINE))
 
 
+@pytest.mark.needs("cc")
 def test_the_demo_runs_each_kind_of_task(tmp_path):
+    open_or_skip("opencl").close()
     (tmp_path / "pilotage.toml").write_text("not a configuration")
     printed = output_of(
         "demo", cwd=tmp_path, timeout=None, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
