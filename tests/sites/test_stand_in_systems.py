@@ -311,6 +311,7 @@ def test_check_reports_each_site(stand_in, tmp_path):
 
 
 @pytest.mark.parametrize("taker", ["lsf", "local"])
+@pytest.mark.needs("csh")
 def test_the_dispatchers_example(stand_in, tmp_path, monkeypatch, taker):
     if taker == "local":
         (stand_in.folder / "bsub").unlink()
